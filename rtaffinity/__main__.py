@@ -1,0 +1,3 @@
+from rtaffinity.cli.main import main
+
+main()

@@ -1,0 +1,56 @@
+"""How every command writes: results to standard output, progress and errors to standard error."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import click
+
+from rtaffinity.errors import Error
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+
+def printable(text: str) -> str:
+    """Process names may hold escape sequences and bytes that are not UTF-8; show those as escapes."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def say(text: str = "", *, colour: str | None = None, bold: bool = False, err: bool = False) -> None:
+    text = "\n".join(map(printable, text.split("\n")))
+    if (colour or bold) and not os.environ.get("NO_COLOR"):
+        text = click.style(text, fg=colour, bold=bold)
+    click.echo(text, err=err)
+
+
+def say_json(result: object) -> None:
+    click.echo(json.dumps(result, indent=2, allow_nan=False))
+
+
+def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned columns, never wrapped or cut, so that grep and awk work. None shows as `-`."""
+    cells = [list(header), *(["-" if cell is None else printable(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for number, row in enumerate(cells):
+        say("  ".join(map(str.ljust, row, widths)).rstrip(), bold=number == 0)
+
+
+@contextmanager
+def reporting_errors(program: str) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # click ends quietly on a closed pipe.
+    except OSError as error:
+        subject = f"{error.filename}: " if error.filename else ""
+        say(f"{program}: {subject}{error.strerror or error}", colour="red", err=True)
+        sys.exit(1)
+    except Error as error:
+        say(f"{program}: {error.message}", colour="red", err=True)
+        if error.remedy:
+            say(f"  {error.remedy}", err=True)
+        sys.exit(error.exit_status)

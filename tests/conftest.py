@@ -1,0 +1,50 @@
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def instance(monkeypatch):
+    """Each test has its own run and state directories, on a path short enough for a Unix socket."""
+    home = Path(tempfile.mkdtemp(prefix="rta-"))
+    home.chmod(0o755)
+    monkeypatch.setenv("RTAFFINITY_RUN_DIR", str(home / "run"))
+    monkeypatch.setenv("RTAFFINITY_STATE_DIR", str(home / "state"))
+    yield home
+    shutil.rmtree(home)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(__file__).parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("the outside data in ../shared is absent")
+    return folder
+
+
+@pytest.fixture
+def root():
+    if os.geteuid() != 0:
+        pytest.skip("needs root")
+
+
+@pytest.fixture
+def cli():
+    """Run the command as a user does. No input may end in a traceback."""
+
+    def run(*arguments, timeout=120, **options):
+        command = [sys.executable, "-m", "rtaffinity", *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+        assert "Traceback" not in done.stderr, done.stderr
+        return done
+
+    return run
