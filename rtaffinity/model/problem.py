@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any
 
 Assignment = Mapping[str, int]
 """One CPU for each task: what a search chooses and a rule speaks of."""
@@ -63,6 +64,9 @@ class Task:
     after: tuple[str, ...] = ()
     """Its predecessors in a chain."""
 
+    def may_use(self, cpu: Cpu) -> bool:
+        return self.cpus is None or cpu.id in self.cpus
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -73,3 +77,29 @@ class Problem:
     """Groups of tasks that share one CPU."""
     apart: tuple[tuple[str, ...], ...] = ()
     """Groups of tasks of which no two share a CPU."""
+
+    # The modules behind these methods import this one, hence the late imports.
+
+    @staticmethod
+    def from_dict(data: Mapping[str, Any]) -> "Problem":
+        """Read plain data, as from JSON. Raises InputError with the place of the first fault."""
+        from rtaffinity.model.problem_data import read_problem
+
+        return read_problem(data)
+
+    def to_dict(self) -> dict[str, Any]:
+        from rtaffinity.model.problem_data import write_problem
+
+        return write_problem(self)
+
+    def allows(self, assignment: Assignment) -> bool:
+        """Whether it places every task, keeps every constraint and overfills no CPU."""
+        from rtaffinity.model.constraints import allows
+
+        return allows(self, assignment)
+
+    def placement(self, assignment: Assignment) -> Placement:
+        """Each task's CPU and, for a wide task, the nearest others."""
+        from rtaffinity.model.spreading import spread
+
+        return spread(self, assignment)

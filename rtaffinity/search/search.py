@@ -1,0 +1,132 @@
+"""The ask-and-tell loop that every strategy runs in."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rtaffinity.errors import InputError
+from rtaffinity.model.experience import Neighbour
+from rtaffinity.model.problem import Assignment, Problem
+from rtaffinity.model.relations import Relation
+from rtaffinity.model.strategy import Strategy as StrategyName
+from rtaffinity.model.trial import Trial
+from rtaffinity.search.gp import SmalGp
+from rtaffinity.search.space import Row, Space
+from rtaffinity.search.strategy import Context, History, StrategyFactory
+from rtaffinity.search.surrogate import Surrogate
+
+if TYPE_CHECKING:
+    from rtaffinity.policy import Policy
+
+LEAST_LATENCY_US = 1e-3  # What a latency of zero counts as, since models work on its logarithm.
+
+
+class Search:
+    """Offers only allowed assignments, none twice, and in the end all of them."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        strategy: str | None = None,
+        seed: int = 0,
+        *,
+        past: Sequence[Neighbour] = (),
+        knowledge: Sequence[Relation] = (),
+    ) -> None:
+        self.problem = problem
+        self.space = Space(problem)
+        self._seed = seed
+        self._context = Context(self.space, np.random.default_rng(abs(seed)), tuple(past), tuple(knowledge))
+        self._strategy = _factory(strategy or StrategyName.SMAL_GP)(self._context)
+        self._trials: list[Trial] = []
+        self._taken: set[bytes] = set()
+        self._suggested: deque[Row] = deque()
+
+    @property
+    def trials(self) -> tuple[Trial, ...]:
+        return tuple(self._trials)
+
+    def ask(self) -> dict[str, int] | None:
+        """The assignment to try next, or None when none is left."""
+        row = self._next_row()
+        if row is None:
+            return None
+        self._taken.add(row.tobytes())
+        return self.space.assignment(row)
+
+    def tell(
+        self,
+        assignment: Assignment,
+        latency_us: Mapping[str, float | None],
+        *,
+        cut_short: bool = False,
+        starved: bool = False,
+    ) -> None:
+        """Report a trial, asked for or not. A latency of None or NaN counts as not measured."""
+        row = self.space.row(assignment)
+        measured = self._measured(latency_us)
+        self._trials.append(Trial(self.space.assignment(row), measured, cut_short, starved))
+        self._taken.add(row.tobytes())
+
+    def discard(self, assignment: Assignment) -> None:
+        """Forget that it was asked or told, so that it may be asked again."""
+        self._taken.discard(self.space.row(assignment).tobytes())
+        self._trials = [trial for trial in self._trials if trial.assignment != assignment]
+
+    def suggest(self, assignment: Assignment) -> None:
+        """Have it asked next, after earlier suggestions, unless it is not allowed or was tried."""
+        self._suggested.append(self.space.row(assignment))
+
+    def surrogate(self) -> Surrogate:
+        """The model of latency that the trials so far give, whichever strategy chose them."""
+        return Surrogate.fit(self.problem, self._trials, self._context.past, self._context.knowledge)
+
+    def policy(self, accepted: Assignment | None = None) -> "Policy":
+        """The rule that explains the trials. It covers `accepted`."""
+        from rtaffinity.policy import learn_policy
+
+        chance = self.surrogate().chance
+        return learn_policy(self.problem, self.trials, chance, self._context.knowledge, accepted, self._seed)
+
+    def _next_row(self) -> Row | None:
+        while self._suggested:
+            if self._is_open(row := self._suggested.popleft()):
+                return row
+        fallback = self.space.fresh(self._taken, self._context.rng)
+        if fallback is None:
+            return None
+        told = self.space.rows(trial.assignment for trial in self._trials)
+        chosen = self._strategy.choose(History(self.trials, told, frozenset(self._taken)))
+        if chosen is not None and self._is_open(row := chosen.astype(np.intp)):
+            return row
+        return fallback
+
+    def _is_open(self, row: Row) -> bool:
+        return row.tobytes() not in self._taken and bool(self.space.allows(row[None])[0])
+
+    def _measured(self, latency_us: Mapping[str, float | None]) -> dict[str, float]:
+        names = {task.name for task in self.problem.tasks}
+        measured = {}
+        for name, value in latency_us.items():
+            if name not in names:
+                raise InputError(f"latency of {name!r}: the problem has no such task")
+            if value is None:
+                continue
+            if not isinstance(value, Real) or value < 0:
+                raise InputError(f"latency of {name!r}: {value!r} is not a number of microseconds")
+            if not np.isnan(value):
+                measured[name] = max(float(value), LEAST_LATENCY_US)
+        return measured
+
+
+def _factory(name: str) -> StrategyFactory:
+    if name not in set(StrategyName):
+        raise InputError(f"unknown strategy {name!r}", f"use one of {', '.join(StrategyName)}")
+    if name == StrategyName.SMAL_GP:
+        return SmalGp
+    from rtaffinity.search.paper import STRATEGIES
+
+    return STRATEGIES[StrategyName(name)]

@@ -1,0 +1,56 @@
+"""What a strategy is given, and the one question that it answers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rtaffinity.model.experience import Neighbour
+from rtaffinity.model.problem import Problem
+from rtaffinity.model.relations import Relation
+from rtaffinity.model.trial import Trial
+from rtaffinity.search.space import Row, Rows, Space
+
+
+@dataclass(frozen=True)
+class Context:
+    """What stays the same throughout a search."""
+
+    space: Space
+    rng: np.random.Generator
+    past: Sequence[Neighbour] = ()
+    knowledge: Sequence[Relation] = ()
+
+    @property
+    def problem(self) -> Problem:
+        return self.space.problem
+
+
+@dataclass(frozen=True)
+class History:
+    """What has happened so far. A discarded trial vanishes from it, so strategies keep no copy."""
+
+    trials: Sequence[Trial]
+    """Their latencies are above zero and may be infinite. A task that was not measured is absent."""
+    rows: Rows
+    """One for each trial. It need not be allowed: the placement in force is told, whatever it is."""
+    taken: frozenset[bytes] = field(default_factory=frozenset)
+    """`tobytes()` of each row that was asked or told."""
+
+    def untried(self, rows: Rows) -> NDArray[np.bool_]:
+        return np.array([row.tobytes() not in self.taken for row in rows.astype(np.intp, copy=False)], bool)
+
+
+class Strategy(Protocol):
+    def choose(self, history: History) -> Row | None:
+        """The row to try next.
+
+        `Search` answers for soundness and completeness: it replaces None, a taken row or one that
+        is not allowed with a random fresh one.
+        """
+
+
+StrategyFactory = Callable[[Context], Strategy]
+"""Usually the strategy's class."""
