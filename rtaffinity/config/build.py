@@ -1,0 +1,144 @@
+"""Turns the fields of each record into its value, and refuses keys that contradict each other."""
+
+import os
+from collections.abc import Collection
+from dataclasses import replace
+
+from rtaffinity.config.consistency import check_chains, check_constraints, check_matches
+from rtaffinity.config.document import Text
+from rtaffinity.config.shapes import Fields, suggest
+from rtaffinity.config.units import format_duration
+from rtaffinity.config.values import Command, Config, Constraint, Match, Source, SystemTest, TaskConfig
+from rtaffinity.cpulist import format_cpu_list
+from rtaffinity.model.problem import Kind, Role
+
+_LIMITS = ("deadline", "max")
+_MEASURING = (*_LIMITS, "percentile", "latency", "period")
+
+
+def argv(words: list[Text]) -> tuple[str, ...]:
+    program = words[0]
+    for word in words:
+        if "\0" in word.text:
+            raise word.place.error("a program cannot be given a NUL character", "remove it")
+    if not program.text.strip():
+        raise program.place.error("the command names no program", "write [PROGRAM, ARGUMENT, ...]")
+    path = program.place.file.absolute().parent / program.text if "/" in program.text else program.text
+    return str(path), *(word.text for word in words[1:])
+
+
+def system_test(fields: Fields) -> SystemTest:
+    every_s = fields.values.pop("every_s", None)
+    return SystemTest(Command(**fields.values), every_s)
+
+
+def match(fields: Fields) -> Match:
+    found = Match(**fields.values)
+    if not fields.values:
+        raise fields.place.error("an empty match chooses nothing", "add a key, as in {unit: robot.service}")
+    if found.irq is not None:
+        for key in fields.places.keys() - {"irq"}:
+            raise fields.places[key].error(
+                f"irq chooses interrupts, and {key} chooses threads", "make them two tasks"
+            )
+    if found.policy is not None and found.priority is not None:
+        real_time = found.policy in (os.SCHED_FIFO, os.SCHED_RR)
+        if not any((priority > 0) == real_time for priority in found.priority):
+            raise fields.places["priority"].error(
+                "no thread has this policy and this priority",
+                "fifo and rr have the priorities 1-99, and every other policy has 0",
+            )
+    return found
+
+
+def constraint(fields: Fields) -> Fields:
+    if len(fields.values) != 1:
+        raise fields.place.error(
+            "a constraint is either together or apart", "give each its own line: `- apart: [a, b]`"
+        )
+    return fields
+
+
+def config(fields: Fields) -> Config:
+    values = fields.values
+    named: dict[str, Fields] = dict(values.pop("tasks"))
+    tasks = tuple(_task(name, task, named, values.get("cpus")) for name, task in named.items())
+    groups: dict[str, list[Constraint]] = {"together": [], "apart": []}
+    for written in values.pop("constraints", ()):
+        [(relation, names)] = written.values.items()
+        groups[relation].append(Constraint(_task_names(names, named), str(written.place)))
+    built = Config(
+        tasks,
+        together=tuple(groups["together"]),
+        apart=tuple(groups["apart"]),
+        place=str(fields.place.file),
+        cpus_place=str(fields.places.get("cpus", "")),
+        **values,
+    )
+    check_matches(built)
+    check_chains(built)
+    check_constraints(built)
+    return built
+
+
+def _task(name: str, fields: Fields, known: Collection[str], cpus: frozenset[int] | None) -> TaskConfig:
+    implied_role = Role.CRITICAL if fields.places.keys() & _LIMITS else Role.BACKGROUND
+    after = _task_names(fields.values.get("after", ()), known)
+    values = {"role": implied_role, **fields.values, "after": after}
+    task = TaskConfig(name, place=str(fields.place), **values)
+    if task.kind is Kind.IRQ:
+        _refuse(
+            fields,
+            (*_MEASURING, "width", "after"),
+            f"task {name!r} is an interrupt",
+            "give it to the task whose threads wait for this interrupt",
+        )
+    elif task.role is Role.BACKGROUND:
+        _refuse(
+            fields,
+            _MEASURING,
+            f"task {name!r} is a background task",
+            "remove it, or make the task critical with `role: critical`",
+        )
+    elif task.latency is None:
+        task = replace(task, latency=Source.RESPONSE)
+    if task.max_us and task.deadline_us and task.max_us < task.deadline_us:
+        raise fields.places["max"].error(
+            f"max is {format_duration(task.max_us)}, below the deadline of {format_duration(task.deadline_us)}",
+            "max limits every sample and the deadline only a percentile, so make max the larger",
+        )
+    _check_cpus(task, fields, cpus)
+    return task
+
+
+def _refuse(fields: Fields, keys: Collection[str], reason: str, remedy: str) -> None:
+    for key, place in fields.places.items():
+        if key in keys:
+            raise place.error(f"{reason}, so it can have no {key}", remedy)
+
+
+def _check_cpus(task: TaskConfig, fields: Fields, cpus: frozenset[int] | None) -> None:
+    if task.cpus and cpus and (outside := task.cpus - cpus):
+        raise fields.places["cpus"].error(
+            f"task {task.name!r} names CPU {format_cpu_list(outside)}, "
+            f"outside the top-level cpus {format_cpu_list(cpus)}",
+            "widen the top-level cpus, or narrow the task's",
+        )
+    allowed = task.cpus or cpus
+    if task.width and allowed and task.width > len(allowed):
+        raise fields.places["width"].error(
+            f"task {task.name!r} needs {task.width} CPUs and may use only {format_cpu_list(allowed)}",
+            "lower its width, or allow more cpus",
+        )
+
+
+def _task_names(names: Collection[Text], known: Collection[str]) -> tuple[str, ...]:
+    seen: dict[str, None] = {}
+    for name in names:
+        if name.text not in known:
+            remedy = suggest(name.text, known) + "list names from under `tasks`, as in [a, b]"
+            raise name.place.error(f"unknown task {name.text!r}", remedy)
+        if name.text in seen:
+            raise name.place.error(f"task {name.text!r} is listed twice", "remove one of the two")
+        seen[name.text] = None
+    return tuple(seen)
