@@ -1,0 +1,73 @@
+"""The solver's stages in order: a greedy program, the clauses that could beat it, and the best union of those."""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from rtaffinity.ilp.clauses import candidate_clauses
+from rtaffinity.ilp.greedy import greedy_program
+from rtaffinity.ilp.selection import Selection
+from rtaffinity.ilp.task import Budget, Feature, Task
+
+
+@dataclass(frozen=True)
+class Solution:
+    clauses: tuple[tuple[int, ...], ...]  # Each is a conjunction of features, by index, and never empty.
+    size: int  # Literals, heads included.
+    fp: int
+    fn: int
+    cost: int
+    optimal: bool  # Proven so.
+
+
+def solve(
+    features: Sequence[Feature],
+    positives: int,
+    negatives: int,
+    *,
+    max_body: int,
+    exact: bool = False,
+    max_clauses: int | None = None,
+    stop: Callable[[], bool] | None = None,
+    max_steps: int | None = None,
+    max_variables: int = sys.maxsize,
+    must_mention: int = 0,
+) -> Solution:
+    """Find the program of least size + fp + fn. Earlier features win ties.
+
+    With `exact` it covers no negative, misses as few positives as it can, and then is the smallest.
+    In a clause the features' sizes add up to at most `max_body`, their variables to at most `max_variables`,
+    and their mentions include `must_mention`. The search ends early, with its best program, once `stop`
+    returns true or after `max_steps`. A step is roughly a microsecond, and the first greedy clauses are free.
+    """
+    if positives & negatives:
+        raise ValueError("an example is both positive and negative; give each label a bit of its own")
+    examples = positives | negatives
+    task = Task(
+        [
+            Feature(cover & examples, size, variables, uses & must_mention)
+            for cover, size, variables, uses in features
+        ],
+        positives,
+        negatives,
+        max_body,
+        sys.maxsize if max_clauses is None else max_clauses,
+        max_variables,
+        must_mention,
+        exact,
+    )
+    budget = Budget(max_steps, stop)
+    program = greedy_program(task, budget)
+    optimal = False
+    if not budget.spent:
+        listing_steps = math.inf if max_steps is None else (budget.steps + max_steps) / 2
+        clauses, complete = candidate_clauses(task, task.cost(program), budget, listing_steps)
+        selection = Selection(task, clauses, program, budget)
+        optimal = selection.prove() and complete
+        program = selection.best
+    size = sum(clause.size for clause in program)
+    fp, fn = task.errors(program)
+    return Solution(
+        tuple(clause.features for clause in sorted(program)), size, fp, fn, size + fp + fn, optimal
+    )
