@@ -104,7 +104,7 @@ def _task(name: str, fields: Fields, known: Collection[str], cpus: frozenset[int
         task = replace(task, latency=Source.RESPONSE)
     if task.max_us and task.deadline_us and task.max_us < task.deadline_us:
         raise fields.places["max"].error(
-            f"max is {format_duration(task.max_us)}, below the deadline of {format_duration(task.deadline_us)}",
+            f"max ({format_duration(task.max_us)}) is below deadline ({format_duration(task.deadline_us)})",
             "max limits every sample and the deadline only a percentile, so make max the larger",
         )
     _check_cpus(task, fields, cpus)

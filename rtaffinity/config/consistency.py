@@ -79,7 +79,7 @@ def _check_apart(groups: dict[str, _Group], apart: Constraint) -> None:
             confined = [name for group, name in members.items() if group.cpus and group.cpus <= cpus]
             if len(confined) > len(cpus):
                 raise InputError(
-                    f"{apart.place}: apart cannot hold, since {', '.join(confined)} need {len(confined)} CPUs "
+                    f"{apart.place}: apart cannot hold, since {', '.join(confined)} need a CPU each "
                     f"and may use only {format_cpu_list(cpus)}",
                     "allow more cpus, or keep fewer tasks apart",
                 )

@@ -82,8 +82,11 @@ def _syntax_error(path: Path, content: bytes, error: yaml.MarkedYAMLError) -> In
     cause = f"not valid YAML: {error.problem}"
     if error.context_mark and error.context_mark.line != mark.line:
         cause += f" {error.context} that starts on line {error.context_mark.line + 1}"
-    if b"\t" in b"".join(content.splitlines()[mark.line : mark.line + 1]):
+    nearby = b"".join(content.splitlines()[max(0, mark.line - 1) : mark.line + 1])
+    if b"\t" in nearby:
         remedy = "indent with spaces, not tabs"
+    elif "\N{NO-BREAK SPACE}".encode() in nearby:
+        remedy = "replace the no-break space on this line or the one above with a plain space"
     else:
         remedy = f"check the indentation, the brackets and the space after each colon; {_QUOTE}"
     return Place(path, mark.line + 1, mark.column + 1).error(cause, remedy)
