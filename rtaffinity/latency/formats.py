@@ -1,0 +1,121 @@
+"""What system tests print: plain samples, cyclictest's histogram and JSON, and rtla's histogram."""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from rtaffinity.model.batch import Batch
+
+MAX_SAMPLES = 10**15
+_NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?"
+_SAMPLE = re.compile(rf"(\+?{_NUMBER}|inf)\s*(ns|us|µs|μs|ms|s)?", re.IGNORECASE)
+_UNIT_US = {"ns": 1e-3, "ms": 1e3, "s": 1e6}
+_RTLA_HEADER = re.compile(r"^[ \t]*Index[ \t]+(?:IRQ|Thr|Usr|CPU)-", re.MULTILINE)
+_CYCLICTEST_HEADER = re.compile(r"^# (?:Histogram|Max Latencies:)", re.MULTILINE)
+_JSON_START = re.compile(r"^[ \t]*\{", re.MULTILINE)
+
+_Buckets = Iterator[tuple[float, int]]
+
+
+def parse_result(text: str) -> Batch:
+    """Raises ValueError with the cause. All threads or CPUs of a result are pooled."""
+    if start := _JSON_START.search(text):
+        buckets = _cyclictest_json(text[start.start() :])
+    elif start := _RTLA_HEADER.search(text):
+        buckets = _rtla(text[start.start() :].splitlines(), "Time unit is nanoseconds" in text)
+    elif _CYCLICTEST_HEADER.search(text):
+        buckets = _cyclictest_histogram(text.splitlines())
+    else:
+        buckets = _plain(text.splitlines())
+    counts: Counter[float] = Counter()
+    for latency_us, count in buckets:
+        if count < 0 or not latency_us >= 0:
+            raise ValueError("its counts or latencies are negative or do not add up")
+        if count:
+            counts[latency_us] += count
+    if not 0 < counts.total() <= MAX_SAMPLES:
+        raise ValueError("it holds impossibly many samples" if counts else "it holds no samples")
+    return Batch(np.array(list(counts), np.float64), np.array(list(counts.values()), np.int64))
+
+
+def _plain(lines: list[str]) -> _Buckets:
+    for line, count in Counter(lines).items():
+        if not (sample := line.partition("#")[0].strip()):
+            continue
+        if not (match := _SAMPLE.fullmatch(sample)):
+            raise ValueError(
+                f"line {lines.index(line) + 1} is {line[:60]!r}, not a latency in µs; "
+                "print one sample a line, or the histogram of `cyclictest -q -h` or of rtla"
+            )
+        yield float(match[1]) * _UNIT_US.get((match[2] or "").lower(), 1), count
+
+
+def _cyclictest_json(text: str) -> _Buckets:
+    try:
+        report, _ = json.JSONDecoder().raw_decode(text.lstrip())
+        if report.get("return_code", 0):
+            raise ValueError(f"cyclictest reports the return code {report['return_code']}")
+        unit_us = 1e-3 if report.get("resolution_in_ns") else 1
+        for thread in report["thread"].values():
+            histogram = {int(bucket) * unit_us: int(count) for bucket, count in thread["histogram"].items()}
+            if thread["cycles"] and not histogram:
+                raise ValueError("a thread's histogram is empty; run cyclictest with -h and no --histfile")
+            yield from histogram.items()
+            yield math.inf, int(thread["cycles"]) - sum(histogram.values())
+    except (json.JSONDecodeError, RecursionError, OverflowError) as error:
+        raise ValueError(f"its JSON is broken: {error}") from error
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError("its JSON is not what `cyclictest --json` writes") from error
+
+
+def _cyclictest_histogram(lines: list[str]) -> _Buckets:
+    footer = {name: values for name, _, values in (line.partition(":") for line in lines if line[:1] == "#")}
+    if "# Histogram Overflows" not in footer or "# Min Latencies" not in footer:
+        raise ValueError("the histogram ends before its count of overflows")
+    threads = len(footer["# Min Latencies"].split())  # -H adds a column of sums, but not to this line.
+    total = 0
+    for line in lines:
+        if line[:1].isdigit():
+            bucket, *counts = _integers(line.split(), threads + 1)
+            total += sum(counts[:threads])
+            yield bucket, sum(counts[:threads])
+    if "# Total" in footer and total != sum(_integers(footer["# Total"].split(), threads)[:threads]):
+        raise ValueError("the histogram's rows do not add up to its total")
+    yield math.inf, sum(_integers(footer["# Histogram Overflows"].split(), threads)[:threads])
+
+
+def _rtla(lines: list[str], in_ns: bool) -> _Buckets:
+    columns = lines[0].split()[1:]
+    # Each activation is counted at every stage that it passes. The last stage is what a task would feel.
+    stage = next(s for s in ("Usr", "Thr", "IRQ", "CPU") if any(name.startswith(s) for name in columns))
+    chosen = [i for i, name in enumerate(columns) if name.startswith(stage)]
+    rows: dict[str, int] = {}
+    for label, *cells in filter(None, map(str.split, lines[1:])):
+        if label == "ALL:":
+            break
+        if label.isdecimal() or label in ("over:", "count:"):
+            counts = _integers(cells, len(columns))
+            rows[label] = sum(counts[i] for i in chosen)
+    if "over:" not in rows:
+        raise ValueError("the histogram ends before its `over:` line; run rtla without --no-summary")
+    overflows, count = rows.pop("over:"), rows.pop("count:", None)
+    # Whether `count:` includes the overflows differs between rtla's tools and versions.
+    if count not in (None, sum(rows.values()), sum(rows.values()) + overflows):
+        raise ValueError("the histogram's rows do not add up to its count")
+    starts = sorted(map(int, rows))
+    width = math.gcd(*(b - a for a, b in pairwise(starts))) or 1
+    for start, samples in rows.items():
+        yield (int(start) + width - 1) * (1e-3 if in_ns else 1), samples  # The top of a wide bucket.
+    yield math.inf, overflows
+
+
+def _integers(words: Iterable[str], at_least: int) -> list[int]:
+    words = list(words)
+    if len(words) < at_least or not all(word.isdecimal() and len(word) < 19 for word in words):
+        raise ValueError(f"{' '.join(words)[:60]!r} is not a row of {at_least} counts")
+    return list(map(int, words))

@@ -1,0 +1,67 @@
+"""Latency from the operator's own system test, run once a window."""
+
+import math
+import time
+from dataclasses import replace
+
+from rtaffinity.config.values import SystemTest
+from rtaffinity.latency.formats import parse_result
+from rtaffinity.model.batch import Batch
+from rtaffinity.process import MAX_OUTPUT_BYTES, Process
+
+_SPARE_S = 10.0  # Beyond the window and a half, for starting up and for logging in elsewhere.
+_FIRST_SECONDS = 10
+_GRACE_S = 0.25  # rtla leaves its tracer running unless it may handle SIGINT.
+
+
+class SystemTestRunner:
+    def __init__(self, task: str, test: SystemTest) -> None:
+        self._task = task
+        self._test = test
+        self._process: Process | None = None
+        self._seconds: int | None = None
+        self._resting = False
+        self._started_s = -math.inf
+        self.failure: str | None = None
+
+    def start_window(self, seconds: float) -> None:
+        self.close()
+        self._resting, self.failure = False, None
+        self._seconds = max(1, math.ceil(seconds))  # Tools take whole seconds, and 0 for "forever".
+        self._start(self._seconds)
+
+    def rest(self) -> None:
+        self._resting = True
+
+    def read(self) -> Batch | None:
+        if not self._process:
+            every_s = self._test.every_s
+            if self._resting and every_s is not None and time.monotonic() - self._started_s >= every_s:
+                self._start(self._seconds or min(_FIRST_SECONDS, math.ceil(every_s)))
+            return None
+        if not (result := self._process.poll()):
+            return None
+        self._process, self.failure = None, result.failure
+        if self.failure:
+            return None
+        program = self._test.command.argv[0]
+        if result.truncated:
+            self.failure = f"{program} printed more than {MAX_OUTPUT_BYTES >> 20} MB; print a histogram"
+            return None
+        try:
+            return parse_result(result.output.decode("utf-8-sig", errors="replace"))
+        except ValueError as error:
+            self.failure = f"the output of {program} cannot be read: {error}"
+            return None
+
+    def close(self) -> None:
+        if self._process:
+            self._process.close(_GRACE_S)
+            self._process = None
+
+    def _start(self, seconds: int) -> None:
+        command = self._test.command
+        argv = tuple(word.replace("{seconds}", str(seconds)) for word in command.argv)
+        environment = {"RTAFFINITY_WINDOW_SECONDS": str(seconds), "RTAFFINITY_TASK": self._task}
+        self._process = Process(replace(command, argv=argv), 1.5 * seconds + _SPARE_S, environment)
+        self._started_s = time.monotonic()
