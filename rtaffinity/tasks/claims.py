@@ -1,0 +1,74 @@
+"""Shares out one process's threads among the selectors that choose it."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from rtaffinity.model.members import Members, Thread
+from rtaffinity.tasks.narrowness import is_narrower
+from rtaffinity.tasks.procfs import Stat
+from rtaffinity.tasks.selector import Selector
+
+
+@dataclass(frozen=True)
+class Claims:
+    shares: Mapping[str, Members]
+    """Each task's part of the process."""
+    ties: Mapping[tuple[Selector, ...], Thread]
+    """For each group of selectors that tie, the first thread that they tie on."""
+
+
+def share_out(pid: int, stats: Mapping[int, Stat], selectors: Sequence[Selector]) -> Claims:
+    threads: dict[str, set[Thread]] = defaultdict(set)
+    left_alone: dict[str, list[tuple[Thread, str]]] = defaultdict(list)
+    ties: dict[tuple[Selector, ...], Thread] = {}
+    for tid, stat in sorted(stats.items()):
+        winners = _narrowest([selector for selector in selectors if selector.takes(stat)])
+        if not winners:
+            continue
+        thread, task = stat.thread(pid, tid), winners[0].task.name
+        if len(winners) > 1:
+            ties.setdefault(tuple(winners), thread)
+        elif reason := stat.why_unmovable:
+            left_alone[task].append((thread, reason))
+        else:
+            threads[task].add(thread)
+
+    # A selector of threads may yet take one that is not born. Kernel threads belong in no cpuset of ours.
+    can_be_whole = all(selector.takes_all_threads for selector in selectors) and not any(
+        stat.is_kernel or stat.why_unmovable for stat in stats.values()
+    )
+    whole_pids = frozenset([pid] if can_be_whole else [])
+    shares = {
+        task: Members(frozenset(threads[task]), whole_pids, left_alone=tuple(left_alone[task]))
+        for task in {*threads, *left_alone}
+    }
+    return Claims(shares, ties)
+
+
+def merge(shares: Sequence[Members]) -> Members:
+    return Members(
+        frozenset().union(*(share.threads for share in shares)),
+        frozenset().union(*(share.whole_pids for share in shares)),
+        left_alone=tuple(entry for share in shares for entry in share.left_alone),
+    )
+
+
+def describe_tie(selectors: Sequence[Selector], thread: Thread) -> str:
+    first, *others = (selector.task for selector in selectors)
+    rivals = " and ".join(
+        f"{task.name!r} ({task.place})" if task.place else repr(task.name) for task in others
+    )
+    message = (
+        f"task {first.name!r} and task {rivals} match thread {thread.name!r} ({thread.tid}) of process "
+        f"{thread.pid}, and no match is the narrowest; give one of them the keys of the other and one more, "
+        "such as `thread`, `policy` or `cmdline`"
+    )
+    return f"{first.place}: {message}" if first.place else message
+
+
+def _narrowest(selectors: list[Selector]) -> list[Selector]:
+    if len(selectors) < 2:
+        return selectors
+    unbeaten = [a for a in selectors if not any(is_narrower(b.match, a.match) for b in selectors)]
+    return unbeaten or selectors

@@ -1,0 +1,163 @@
+"""Follows the configured tasks as their processes and threads come, go and change."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rtaffinity.config.values import TaskConfig
+from rtaffinity.model.members import Members, Thread
+from rtaffinity.tasks.claims import Claims, describe_tie, merge, share_out
+from rtaffinity.tasks.containers import ContainerNames
+from rtaffinity.tasks.processes import News, ProcessTable, Wanted
+from rtaffinity.tasks.procfs import Procfs
+from rtaffinity.tasks.reserved import ReservedShares
+from rtaffinity.tasks.selector import Selector, Surroundings
+from rtaffinity.tasks.threads import ThreadTable
+
+_NAMES_PER_REFRESH = 400
+_THREADS_PER_SWEEP = 4
+_NO_CLAIMS = Claims({}, {})
+
+
+@dataclass
+class _Chosen:
+    """A process that at least one selector chooses."""
+
+    selectors: list[Selector]
+    threads: ThreadTable
+
+    def __post_init__(self) -> None:
+        matches = [selector.match for selector in self.selectors]
+        self.names_matter = any(match.thread is not None for match in matches)
+        self.scheduling_matters = any((match.policy, match.priority) != (None, None) for match in matches)
+
+
+class Follower:
+    """Call `refresh` about twice a second. Nothing here blocks or runs a program.
+
+    `own_pid` is the process that, with its descendants, counts as rtaffinity itself.
+    """
+
+    def __init__(
+        self, tasks: Sequence[TaskConfig], *, root: Path = Path("/"), own_pid: int | None = None
+    ) -> None:
+        own_pid = own_pid or os.getpid()
+        followed = [task for task in tasks if task.match.irq is None]
+
+        def is_used(*keys: str) -> bool:
+            return any(getattr(task.match, key) is not None for task in followed for key in keys)
+
+        self._procfs = procfs = Procfs(root)
+        wanted = Wanted(is_used("exe"), is_used("cmdline", "name"), is_used("unit", "cgroup", "container"))
+        self._table = ProcessTable(procfs, wanted, own_pid)
+        self._containers = ContainerNames(root)
+        self._follows_containers = is_used("container")
+        launchers = frozenset(map(procfs.argv, self._table.ancestors(procfs.stat(own_pid, own_pid))))
+        surroundings = Surroundings(procfs, self._containers, launchers)
+        self._selectors = [Selector(task, surroundings) for task in followed]
+        self._files = [file for selector in self._selectors for file in selector.files]
+        self._reserved = ReservedShares(procfs)
+        self._chosen: dict[int, _Chosen] = {}
+        self._claims: dict[int, Claims] = {}
+        self._shares: dict[str, dict[int, Members]] = {task.name: {} for task in tasks}
+        self._members: Mapping[str, Members] = {task.name: Members() for task in tasks}
+
+    def refresh(self) -> Mapping[str, Members]:
+        """Every task's members. The same object comes back until something changes."""
+        news = self._table.refresh()
+        rechosen = {pid for pid in self._in_doubt(news) if self._choose(pid)}
+        tasks = {task for pid in rechosen | self._check_threads(news) for task in self._share_out(pid)}
+        if tasks:
+            merged = {task: merge(list(self._shares[task].values())) for task in tasks}
+            self._members = {**self._members, **merged}
+        return self._members
+
+    @property
+    def conflicts(self) -> tuple[str, ...]:
+        """One message for each group of tasks that tie on a thread, as of the last refresh."""
+        ties: dict[tuple[Selector, ...], Thread] = {}
+        for claims in self._claims.values():
+            for selectors, thread in claims.ties.items():
+                ties.setdefault(selectors, thread)
+        return tuple(describe_tie(*tie) for tie in ties.items())
+
+    def owners(self, pid: int) -> frozenset[str]:
+        """The tasks that have a thread of this process, be it one that is left alone."""
+        return frozenset(self._claims.get(pid, _NO_CLAIMS).shares)
+
+    def reserved(self) -> Mapping[int, float]:
+        """The share of each CPU that unmanaged real-time threads took since the last call.
+
+        It looks at every thread of the machine: call it before a search, and not at every refresh.
+        """
+        return self._reserved.measure({t.tid for members in self._members.values() for t in members.threads})
+
+    def close(self) -> None:
+        """Forget the processes' owners. No descriptor is held between refreshes."""
+        self._claims.clear()
+
+    def _in_doubt(self, news: News) -> set[int]:
+        """The processes that selectors may now choose differently."""
+        processes = self._table.processes
+        changes = [file.refresh() for file in self._files]
+        if self._follows_containers:
+            changes.append(self._containers.refresh(process.cgroups for process in processes.values()))
+        return news.changed | processes.keys() if any(changes) else news.changed
+
+    def _choose(self, pid: int) -> bool:
+        """Returns whether other selectors than before choose the process."""
+        process, known = self._table.processes.get(pid), self._chosen.get(pid)
+        selectors = [selector for selector in self._selectors if selector.chooses(process)] if process else []
+        if not (process and selectors):
+            return self._chosen.pop(pid, None) is not None
+        if known and (known.selectors, known.threads.start_ticks) == (selectors, process.start_ticks):
+            return False
+        self._chosen[pid] = _Chosen(selectors, ThreadTable(self._procfs, pid, process.start_ticks))
+        return True
+
+    def _check_threads(self, news: News) -> set[int]:
+        """The chosen processes whose threads have changed."""
+        changed = set()
+        named = []
+        for pid, chosen in self._chosen.items():
+            threads, has_run = chosen.threads, pid in news.ran
+            has_changed = pid in news.read and threads.check_leader(self._table.stats[pid])
+            if has_run or chosen.scheduling_matters or pid in news.swept:
+                has_changed |= threads.check_scheduling()
+            if has_run or has_changed:
+                has_changed |= threads.check_births()
+            if pid in news.swept:
+                has_changed |= threads.sweep(_THREADS_PER_SWEEP)
+            if (has_run and chosen.names_matter) or threads.has_pending_names:
+                named.append((len(threads.stats), pid))
+            if has_changed:
+                changed.add(pid)
+
+        reads_left = _NAMES_PER_REFRESH
+        for rank, (thread_count, pid) in enumerate(sorted(named)):
+            chosen = self._chosen[pid]
+            count = min(thread_count, max(1, reads_left // (len(named) - rank)))
+            reads_left -= count
+            if chosen.threads.check_names(chosen.names_matter and pid in news.ran, count):
+                changed.add(pid)
+        return changed
+
+    def _share_out(self, pid: int) -> set[str]:
+        """Returns the tasks whose part of the process has changed."""
+        before = self._claims.pop(pid, _NO_CLAIMS).shares
+        if chosen := self._chosen.get(pid):
+            self._claims[pid] = share_out(pid, chosen.threads.stats, chosen.selectors)
+        after = self._claims.get(pid, _NO_CLAIMS).shares
+        for task in before.keys() - after.keys():
+            del self._shares[task][pid]
+        for task, share in after.items():
+            self._shares[task][pid] = share
+        return {task for task in {*before, *after} if _in_full(before.get(task)) != _in_full(after.get(task))}
+
+
+def _in_full(members: Members | None) -> object:
+    """Threads compare by identity alone, but a new name or policy is a change too."""
+    if members is None:
+        return None
+    return members, {(thread.tid, thread.name, thread.policy, thread.priority) for thread in members.threads}

@@ -1,0 +1,161 @@
+"""What /proc says of processes and threads, as in proc(5). Whatever has gone reads as empty or None."""
+
+import os
+import re
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from rtaffinity.model.members import Thread
+
+TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+SCHED_DEADLINE = 6
+REAL_TIME_POLICIES = frozenset({os.SCHED_FIFO, os.SCHED_RR, SCHED_DEADLINE})
+
+_PF_KTHREAD = 0x00200000
+_PF_NO_SETAFFINITY = 0x04000000
+_CPUCLOCK_SCHED = 2
+_MAX_READ_BYTES = 32768
+_SLEEPS = re.compile(rb"\nvoluntary_ctxt_switches:\s*(\d+)")
+
+
+class Stat(NamedTuple):
+    name: str
+    is_dead: bool
+    parent: int
+    flags: int
+    start_ticks: int
+    image: tuple[bytes, ...]
+    """The addresses of code and stack, which change at exec."""
+    priority: int
+    policy: int
+
+    @property
+    def is_kernel(self) -> bool:
+        return bool(self.flags & _PF_KTHREAD)
+
+    @property
+    def why_unmovable(self) -> str | None:
+        if self.policy == SCHED_DEADLINE:
+            return "it runs under SCHED_DEADLINE, whose guarantee holds only on its present CPUs"
+        if self.flags & _PF_NO_SETAFFINITY:
+            return "it is a per-CPU kernel thread or worker, whose CPUs only the kernel may set"
+        return None
+
+    def thread(self, pid: int, tid: int) -> Thread:
+        return Thread(tid, self.start_ticks, pid, self.name, self.policy, self.priority)
+
+
+class Schedstat(NamedTuple):
+    run_ns: int
+    wait_ns: int
+    """Grows only when a wait ends."""
+    turns: int
+
+
+def parse_stat(content: bytes) -> Stat:
+    head, _, tail = content.rpartition(b") ")
+    fields = tail.split(b" ", 39)  # Field N of proc(5) is at N - 3.
+    return Stat(
+        head.partition(b"(")[2].decode(errors="replace"),
+        fields[0] in b"ZX",
+        int(fields[1]),
+        int(fields[6]),
+        int(fields[19]),
+        tuple(fields[23:26]),
+        int(fields[37]),
+        int(fields[38]),
+    )
+
+
+class Procfs:
+    """Plain descriptors and strings throughout: pathlib and psutil cost several times the read itself."""
+
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._path = str(root / "proc")
+
+    def pids(self) -> set[int]:
+        return self._list("")
+
+    def tids(self, pid: int) -> set[int]:
+        return self._list(f"{pid}/task")
+
+    def thread_count(self, pid: int) -> int:
+        try:
+            return os.stat(f"{self._path}/{pid}/task").st_nlink - 2  # noqa: PTH116
+        except OSError:
+            return 0
+
+    def census(self) -> list[bytes]:
+        """The number of threads and the last id given out: equal only while none is born or reaped."""
+        return self._read("loadavg").partition(b"/")[2].split()
+
+    def stat(self, pid: int, tid: int) -> Stat | None:
+        content = self._read(f"{pid}/task/{tid}/stat")
+        return parse_stat(content) if content else None
+
+    def name(self, pid: int, tid: int) -> str:
+        return self._read(f"{pid}/task/{tid}/comm")[:-1].decode(errors="replace")
+
+    def schedstat(self, pid: int, tid: int) -> Schedstat | None:
+        """These counters run whatever kernel.sched_schedstats says."""
+        content = self._read(f"{pid}/task/{tid}/schedstat")
+        return Schedstat(*map(int, content.split())) if content else None
+
+    def sleeps(self, pid: int, tid: int) -> tuple[int, bool] | None:
+        """How often a thread has gone to sleep, and whether it is runnable now."""
+        content = self._read(f"{pid}/task/{tid}/status")
+        count = _SLEEPS.search(content)
+        return (int(count[1]), b"\nState:\tR" in content) if count else None
+
+    def exe(self, pid: int) -> str:
+        try:
+            return os.readlink(f"{self._path}/{pid}/exe").removesuffix(" (deleted)")  # noqa: PTH115
+        except OSError:
+            return ""
+
+    def argv(self, pid: int) -> tuple[str, ...]:
+        content = self._read(f"{pid}/cmdline").rstrip(b"\0")
+        return tuple(content.decode(errors="replace").split("\0")) if content else ()
+
+    def cgroups(self, pid: int) -> str:
+        return self._read(f"{pid}/cgroup").decode(errors="replace")
+
+    def _read(self, name: str) -> bytes:
+        try:
+            descriptor = os.open(f"{self._path}/{name}", os.O_RDONLY)
+            try:
+                return os.read(descriptor, _MAX_READ_BYTES)
+            finally:
+                os.close(descriptor)
+        except (FileNotFoundError, ProcessLookupError, PermissionError):
+            return b""
+
+    def _list(self, name: str) -> set[int]:
+        try:
+            return set(map(int, filter(str.isdigit, os.listdir(f"{self._path}/{name}"))))  # noqa: PTH208
+        except (FileNotFoundError, ProcessLookupError, PermissionError):
+            return set()
+
+
+def cpu_time_ns(pid: int) -> int | None:
+    """A process's run time, its dead threads' included, in one system call: see clock_getcpuclockid(3)."""
+    try:
+        return time.clock_gettime_ns(~pid << 3 | _CPUCLOCK_SCHED)
+    except OSError:
+        return None
+
+
+def age_s(start_ticks: int) -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - start_ticks / TICKS_PER_S
+
+
+def read_thread(pid: int, tid: int, root: Path = Path("/")) -> Thread | None:
+    """The thread as it is now. None if it has gone or is a zombie."""
+    stat = Procfs(root).stat(pid, tid)
+    return stat.thread(pid, tid) if stat and not stat.is_dead else None
+
+
+def is_alive(thread: Thread, root: Path = Path("/")) -> bool:
+    """Whether this very thread still runs, and not a later one with its id."""
+    return read_thread(thread.pid, thread.tid, root) == thread

@@ -1,0 +1,23 @@
+"""Spreads reads over time, so that a large machine costs no more a second than a small one."""
+
+from collections.abc import Iterable
+from itertools import islice
+
+
+class Rota:
+    """Ids that wait their turn. One that is already waiting keeps its place."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[int, None] = {}
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def add(self, ids: Iterable[int]) -> None:
+        self._waiting.update(dict.fromkeys(ids))
+
+    def take(self, count: int) -> list[int]:
+        taken = list(islice(self._waiting, count))
+        for id_ in taken:
+            del self._waiting[id_]
+        return taken
