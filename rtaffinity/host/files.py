@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import lru_cache
 from pathlib import Path
 
 from rtaffinity.cpulist import parse_cpu_list, parse_cpu_mask
@@ -27,9 +28,15 @@ def read_cpus(path: Path | str, *, mask: bool = False) -> frozenset[int]:
     if text in ("", "(null)"):
         return frozenset()
     try:
-        return parse_cpu_mask(text) if mask else parse_cpu_list(text)
+        return _parse_cpus(text, mask)
     except ValueError as error:
         raise InputError(f"{path}: {error}", "copy the file from the host again") from None
+
+
+@lru_cache(maxsize=1024)
+def _parse_cpus(text: str, mask: bool) -> frozenset[int]:
+    """Thousands of interrupts have the same few sets."""
+    return parse_cpu_mask(text) if mask else parse_cpu_list(text)
 
 
 def read_cpu_group(list_file: Path, mask_file: Path) -> frozenset[int]:

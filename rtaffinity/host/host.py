@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from rtaffinity.config import notation
 from rtaffinity.config.values import Interface
-from rtaffinity.cpulist import format_cpu_list, parse_cpu_list
+from rtaffinity.cpulist import format_cpu_list
 from rtaffinity.errors import InputError
 from rtaffinity.host.fingerprint import Fingerprint
 from rtaffinity.host.irqs import Irq
@@ -58,17 +59,10 @@ def interrupted_by(queues: Sequence[Queue], without: frozenset[int] = frozenset(
 
 
 def parse_interface(text: str) -> Interface:
-    """Read `eth0` or `eth0:0-1`."""
-    name, colon, queues = text.partition(":")
     try:
-        numbers = parse_cpu_list(queues)
-    except ValueError:
-        numbers = frozenset()
-    if colon and not numbers:
-        raise InputError(
-            f"{text!r} names no queues after its colon", f"write them as in {name}:0 or {name}:0-1"
-        )
-    return Interface(name.strip(), numbers or None)
+        return notation.parse_interface(text)
+    except ValueError as error:
+        raise InputError(str(error), "write it as eth0 or, with queues, eth0:0-1") from None
 
 
 @dataclass(frozen=True)

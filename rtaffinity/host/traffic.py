@@ -18,6 +18,8 @@ _BUSY_IRQS_PER_READING = 128
 _IDLE_IRQS_PER_READING = 64
 _RPS_MASKS_PER_READING = 64
 
+_FULL_PACKETS_HZ = 100.0  # The slowest control loops in common use.
+_FULL_INTERRUPTS_HZ = 40.0  # One interrupt may serve a whole burst of packets.
 _NOTABLE_SHARE = 0.1
 _ENOUGH_TO_LOCATE = 10
 _COUNTER_WRAP = 2**32
@@ -39,7 +41,7 @@ class _Line:
             self.seen_on = busiest(gains, _NOTABLE_SHARE)
 
     def locate(self, effective: frozenset[int]) -> frozenset[int]:
-        """Some interrupt controllers are given several CPUs and pick for themselves: the counts tell which."""
+        """Some interrupt controllers pick among several CPUs for themselves: the counts tell which."""
         return (effective & self.seen_on or effective) if effective else self.seen_on
 
 
@@ -55,6 +57,8 @@ class Traffic:
 
     def __init__(self, root: Path, net_dev: Path) -> None:
         self.irqs: dict[int, Irq] = {}
+        self.outdated = False
+        """An interrupt has gone since the wiring was read."""
         self._root = root
         self._net_dev = net_dev
         self._lines: dict[int, _Line] = {}
@@ -65,7 +69,7 @@ class Traffic:
         self, wiring: Mapping[str, Wiring], table: Table, online: frozenset[int], now_s: float
     ) -> None:
         """Start on new wiring. What is known of an interrupt stays while it keeps its number and name."""
-        self._wiring, self._online = wiring, online
+        self._wiring, self._online, self.outdated = wiring, online, False
         # Unlike /proc/interrupts, an IRQ's own file has a count for each possible CPU.
         self._columns = sorted(read_cpus(self._root / CPUS / "possible"))
         self._rps = {path: self._read_rps(path) for nic in wiring.values() for path in nic.rps_files.values()}
@@ -80,7 +84,7 @@ class Traffic:
                     line.seen_on &= online
                 else:
                     counts = table.counts(number)
-                    line = _Line(counts, Activity(now_s), busiest(counts) & online)
+                    line = _Line(counts, Activity(_FULL_INTERRUPTS_HZ, now_s), busiest(counts) & online)
                 lines[number] = line
                 cpus = line.locate(cpus)
             irqs[number] = Irq(
@@ -122,7 +126,7 @@ class Traffic:
             if len(fields) < 10 or not (fields[1] + fields[9]).isdecimal():
                 continue
             packets = int(fields[1]) + int(fields[9])
-            before, activity = self._packets.get(name) or (packets, Activity(now_s))
+            before, activity = self._packets.get(name) or (packets, Activity(_FULL_PACKETS_HZ, now_s))
             activity.add(_gain(before, packets), now_s)
             counted[name] = packets, activity
         self._packets = counted
@@ -140,6 +144,7 @@ class Traffic:
             else:  # Kernels built without SPARSE_IRQ have no such file.
                 table = table or read_table(self._root)
                 counts = table.counts(number)
+                self.outdated |= number not in table.rows
             line, irq = self._lines[number], self.irqs[number]
             # An offline CPU keeps its count in one file and not in the other.
             offline = {cpu: count for cpu, count in line.counts.items() if cpu not in self._online}
@@ -160,7 +165,7 @@ class Traffic:
         irqs = [self.irqs[irq] for irq in wiring.traffic]
         _, packets = self._packets.get(wiring.name, (0, None))
         interrupting = any(irq.busy for irq in irqs)
-        # Packets decide: a shared line may be busy with another device, and a polled queue raises few interrupts.
+        # Packets decide: a shared line may be busy with another device, and a polled queue seldom interrupts.
         busy = wiring.up and (packets.busy if packets and self._sampled else interrupting)
         by_queue: dict[int | None, list[Irq]] = {index: [] for index in wiring.rps_files}
         for irq in irqs:

@@ -103,6 +103,7 @@ class HostWatcher(_Reader):
         if (
             self._links is None
             or self._links.happened()
+            or self._traffic.outdated
             or read_online(self._root) != self._online
             or now_s - self._surveyed_at_s >= _SURVEY_EVERY_S
         ):

@@ -140,7 +140,7 @@ def _device_irqs(
             return table.rows.keys() & {line} - {0}, False
         if folder.name.startswith("virtio") and (folder.parent / "msi_irqs").exists():
             continue
-        # A USB controller's handler is named after the first of its buses. A port's name, `1-1`, says nothing.
+        # A USB controller's handler is named after one of its buses. A port's name, `1-1`, says nothing.
         names = [f"usb{bus}" for bus in numbers_in(folder, "usb")]
         if not re.fullmatch(r"[-0-9.:]+", folder.name):
             names.append(folder.name)
