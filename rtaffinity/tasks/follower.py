@@ -12,6 +12,7 @@ from rtaffinity.tasks.containers import ContainerNames
 from rtaffinity.tasks.processes import News, ProcessTable, Wanted
 from rtaffinity.tasks.procfs import Procfs
 from rtaffinity.tasks.reserved import ReservedShares
+from rtaffinity.tasks.rota import ration
 from rtaffinity.tasks.selector import Selector, Surroundings
 from rtaffinity.tasks.threads import ThreadTable
 
@@ -119,7 +120,7 @@ class Follower:
     def _check_threads(self, news: News) -> set[int]:
         """The chosen processes whose threads have changed."""
         changed = set()
-        named = []
+        named = {}
         for pid, chosen in self._chosen.items():
             threads, has_run = chosen.threads, pid in news.ran
             has_changed = pid in news.read and threads.check_leader(self._table.stats[pid])
@@ -130,15 +131,12 @@ class Follower:
             if pid in news.swept:
                 has_changed |= threads.sweep(_THREADS_PER_SWEEP)
             if (has_run and chosen.names_matter) or threads.has_pending_names:
-                named.append((len(threads.stats), pid))
+                named[pid] = len(threads.stats)
             if has_changed:
                 changed.add(pid)
 
-        reads_left = _NAMES_PER_REFRESH
-        for rank, (thread_count, pid) in enumerate(sorted(named)):
+        for pid, count in ration(_NAMES_PER_REFRESH, named):
             chosen = self._chosen[pid]
-            count = min(thread_count, max(1, reads_left // (len(named) - rank)))
-            reads_left -= count
             if chosen.threads.check_names(chosen.names_matter and pid in news.ran, count):
                 changed.add(pid)
         return changed

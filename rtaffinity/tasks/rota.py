@@ -1,7 +1,10 @@
 """Spreads reads over time, so that a large machine costs no more a second than a small one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
+from typing import TypeVar
+
+Key = TypeVar("Key")
 
 
 class Rota:
@@ -21,3 +24,11 @@ class Rota:
         for id_ in taken:
             del self._waiting[id_]
         return taken
+
+
+def ration(budget: int, wants: Mapping[Key, int]) -> Iterator[tuple[Key, int]]:
+    """Share reads out evenly. What the modest leave goes to the others, and each gets at least one."""
+    for rank, key in enumerate(sorted(wants, key=wants.__getitem__)):
+        share = min(wants[key], max(1, budget // (len(wants) - rank)))
+        budget -= share
+        yield key, share

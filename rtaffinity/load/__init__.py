@@ -1,0 +1,17 @@
+"""Measures what tasks use, and notices when the load changes."""
+
+from rtaffinity.load.detector import Change, ChangeDetector
+from rtaffinity.load.sampler import LoadSampler
+from rtaffinity.load.throughput import demand, lost_throughput
+from rtaffinity.model.load import Load, Usage, describe
+
+__all__ = [
+    "Change",
+    "ChangeDetector",
+    "Load",
+    "LoadSampler",
+    "Usage",
+    "demand",
+    "describe",
+    "lost_throughput",
+]

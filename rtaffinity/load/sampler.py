@@ -1,0 +1,82 @@
+"""Samples what each task uses, with a bounded number of reads however many threads there are."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+
+from rtaffinity.load.meters import ProcessMeter, total
+from rtaffinity.model.load import Usage
+from rtaffinity.model.members import Members, Thread
+from rtaffinity.tasks.procfs import Procfs
+from rtaffinity.tasks.rota import Rota, ration
+
+_ACTIVE_READS = 100
+_IDLE_READS = 200
+_SWEPT_THREADS = 8
+
+
+class LoadSampler:
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._procfs = Procfs(root)
+        self._sampled_at: float | None = None
+        self._members: Mapping[str, Members] = {}
+        self._meters: dict[str, dict[int, ProcessMeter]] = {}
+        self._by_tid: dict[int, ProcessMeter] = {}
+        self._sweep = Rota()
+        self._usage: Mapping[str, Usage] = {}
+
+    def sample(self, members: Mapping[str, Members], now: float) -> Mapping[str, Usage]:
+        """Each task's rates since the last sample; all zero the first time. `now` is monotonic seconds."""
+        then = self._sampled_at
+        if then is not None and now <= then:
+            return {task: self._usage.get(task, Usage()) for task in members}
+        self._follow(members, now)
+        meters = [meter for by_pid in self._meters.values() for meter in by_pid.values()]
+        for meter in meters:
+            meter.read_clock(1.0 if then is None else now - then)
+        self._read_threads(meters, now)
+        self._sampled_at = now
+        self._usage = {task: total(m.usage for m in by_pid.values()) for task, by_pid in self._meters.items()}
+        return self._usage
+
+    def _read_threads(self, meters: list[ProcessMeter], now: float) -> None:
+        active = {meter: len(meter.active) for meter in meters if meter.active}
+        for meter, count in ration(_ACTIVE_READS, active):
+            meter.read_active(now, count)
+        stirring = {meter: len(meter.threads) - len(meter.active) for meter in meters if meter.unexplained}
+        for meter, count in ration(_IDLE_READS, stirring):
+            meter.read_idle(now, count)
+        # A thread that wakes and never gets a CPU moves no clock.
+        if not self._sweep:
+            self._sweep.add(self._by_tid)
+        for tid in self._sweep.take(_SWEPT_THREADS):
+            if tid in self._by_tid:
+                self._by_tid[tid].read(tid, now, may_starve=True)
+        for meter in meters:
+            if meter not in stirring or not meter.unexplained:
+                meter.explained_at = now
+
+    def _follow(self, members: Mapping[str, Members], now: float) -> None:
+        before, self._members = self._members, dict(members)
+        changed = [task for task in members if members[task] != before.get(task)]
+        for task in {*changed, *(before.keys() - members.keys())}:
+            for meter in self._meters.get(task, {}).values():
+                for tid in meter.threads:
+                    self._by_tid.pop(tid, None)
+        self._meters = {task: self._meters.get(task, {}) for task in members}
+        for task in changed:
+            self._meters[task] = self._meters_of(members[task], self._meters[task], now)
+            for meter in self._meters[task].values():
+                self._by_tid.update(dict.fromkeys(meter.threads, meter))
+
+    def _meters_of(
+        self, members: Members, known: Mapping[int, ProcessMeter], now: float
+    ) -> dict[int, ProcessMeter]:
+        by_pid: dict[int, set[Thread]] = defaultdict(set)
+        for thread in members.threads:
+            by_pid[thread.pid].add(thread)
+        meters = {pid: known.get(pid) or ProcessMeter(self._procfs, pid) for pid in by_pid}
+        for pid, meter in meters.items():
+            meter.is_whole = pid in members.whole_pids
+            meter.follow(by_pid[pid], now, self._sampled_at)
+        return meters

@@ -1,0 +1,52 @@
+"""How much CPU a task needs, and whether a placement withholds it. All of this is pure."""
+
+from dataclasses import replace
+
+from rtaffinity.model.load import Usage
+
+_TOLERATED_LOSS = 0.1
+_NOTICEABLE_WAIT = 0.02
+_ALWAYS_RUNNABLE = 0.8
+_COLD_CACHE_FACTOR = 1.25
+
+
+def demand(usage: Usage, threads: int) -> float:
+    """The CPUs that a task would keep busy if it had them."""
+    return min(usage.offered, float(threads))
+
+
+def lost_throughput(before: Usage, now: Usage) -> bool:
+    """Whether a task does over 10 % less work than before, for want of a CPU.
+
+    Less run time alone may be a warmer cache, and more waiting alone only delays the same work.
+    """
+    lost = before.running - now.running
+    if lost <= _TOLERATED_LOSS * before.running:
+        return False
+    has_fewer_cycles = now.wakeups_per_s < (1 - _TOLERATED_LOSS) * before.wakeups_per_s
+    held_up = now.waiting - before.waiting if has_fewer_cycles else now.backlog - before.backlog
+    return held_up > max(lost / 2, _NOTICEABLE_WAIT)
+
+
+def account_for_squeeze(thread: Usage, unhindered: Usage | None) -> tuple[Usage, Usage]:
+    """Fill in what one thread left undone, given its last reading in which it kept its pace.
+
+    Returns that usage, and the reading to pass next time.
+    """
+    never_sleeps = thread.running + thread.waiting > _ALWAYS_RUNNABLE
+    if unhindered is None or not _is_squeezed(thread, unhindered):
+        thread = replace(thread, unserved=thread.waiting if never_sleeps else 0.0)
+        return thread, thread
+    # Waiting can explain only so much. The rest of a drop is a drop in the work.
+    explained = 1.0 if never_sleeps else min(1.0, 2 * (thread.waiting - unhindered.waiting))
+    unserved = min(unhindered.offered - thread.running, explained * unhindered.offered)
+    skipped = min(unhindered.wakeups_per_s - thread.wakeups_per_s, explained * unhindered.wakeups_per_s)
+    return replace(thread, unserved=max(unserved, 0.0), skipped_wakeups_per_s=skipped), unhindered
+
+
+def _is_squeezed(thread: Usage, unhindered: Usage) -> bool:
+    return (
+        thread.waiting > unhindered.waiting + _NOTICEABLE_WAIT
+        and thread.wakeups_per_s < (1 - _TOLERATED_LOSS) * unhindered.wakeups_per_s
+        and thread.running < _COLD_CACHE_FACTOR * unhindered.offered
+    )
