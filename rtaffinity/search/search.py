@@ -82,7 +82,7 @@ class Search:
 
     def surrogate(self) -> Surrogate:
         """The model of latency that the trials so far give, whichever strategy chose them."""
-        return Surrogate.fit(self.problem, self._trials, self._context.past, self._context.knowledge)
+        return Surrogate(self.problem, self._trials, self._context.past, self._context.knowledge)
 
     def policy(self, accepted: Assignment | None = None) -> "Policy":
         """The rule that explains the trials. It covers `accepted`."""

@@ -1,0 +1,1 @@
+"""How many trials each search needs, on simulated hosts and recorded landscapes."""

@@ -1,0 +1,76 @@
+"""Trials as numbers that a model can be fitted to: log(latency / aim), and the noise of each."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rtaffinity.model.problem import Problem
+from rtaffinity.model.trial import Trial
+from rtaffinity.search.mechanisms import is_timed
+
+Doubles = NDArray[np.float64]
+
+NOISE = 0.025
+ROUGH_NOISE = 0.35  # Of a trial that was cut short, or whose latency is known only to be bad.
+NOISE_PER_EXCESS = 0.08  # Far from the best, the details say little about what happens near it.
+IMPROVEMENT = 0.93  # A task with no deadline aims at this share of its latency in the best trial.
+_FAILURE = 0.7  # How far above its aim and the median a task counts that starved or never finished.
+
+
+class Evidence:
+    """Arrays run over trials and watched tasks. NaN is not measured."""
+
+    def __init__(self, problem: Problem, trials: Sequence[Trial]) -> None:
+        timed = [at for at, task in enumerate(problem.tasks) if is_timed(task)]
+        tasks = [problem.tasks[at] for at in timed]
+        logs = np.log([[trial.latency_us.get(task.name, np.nan) for task in tasks] for trial in trials])
+        logs = logs.reshape(len(trials), len(tasks))
+        aims = np.log([task.deadline_us or np.nan for task in tasks])
+        starved = np.array([trial.starved for trial in trials], dtype=bool)
+        rough = np.array([trial.cut_short for trial in trials], dtype=bool)
+
+        has_deadline = ~np.isnan(aims)
+        met = (logs <= aims)[:, has_deadline].all(axis=1) & ~starved
+        # Deadlines come first: the other tasks count once a trial has met them.
+        watched = has_deadline | np.isfinite(logs[met]).any(axis=0)
+        if not watched.any():
+            watched = ~watched
+        free = watched & ~has_deadline
+        aims[free] = _best(logs[met][:, free]) + np.log(IMPROVEMENT)
+
+        self.tasks = np.array(timed, dtype=np.intp)[watched]
+        self.has_deadline = has_deadline[watched]
+        self.log_aims = aims[watched]
+        self.met = bool(met.any())
+        self.values, failed = _with_failures((logs - aims)[:, watched], starved)
+        self.worst = np.fmax.reduce(self.values, axis=1, initial=-np.inf)
+        self.worst[np.isinf(self.worst)] = np.inf
+        excess = self.values - np.fmin.reduce(self.values, axis=0, initial=np.inf)
+        self.noise = np.hypot(
+            np.where(failed | rough[:, None], ROUGH_NOISE, NOISE), NOISE_PER_EXCESS * excess
+        )
+
+    def most_telling(self, count: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """The trial and task of at most `count` values: by turns the best trials, the latest and the worst values."""
+        trial, task = np.nonzero(~np.isnan(self.values))
+        rank = np.minimum(self.worst.argsort().argsort(), np.arange(len(self.worst))[::-1])
+        within = (-self.values).argsort(axis=1).argsort(axis=1)
+        chosen = np.argsort((1 + rank[trial]) * (4 + within[trial, task]), kind="stable")[:count]
+        return trial[chosen], task[chosen]
+
+
+def _best(logs: Doubles) -> Doubles:
+    """The row with the lowest sum, where a gap counts as that task's worst. Without any value, 0."""
+    finite = np.isfinite(logs)
+    highest = np.max(logs, axis=0, where=finite, initial=-np.inf)
+    filled = np.where(finite, logs, np.nan_to_num(highest, neginf=0.0))
+    return np.asarray(filled[filled.sum(axis=1).argmin()]) if len(logs) else np.zeros(logs.shape[1])
+
+
+def _with_failures(values: Doubles, starved: NDArray[np.bool_]) -> tuple[Doubles, NDArray[np.bool_]]:
+    finite = values[np.isfinite(values)]
+    bad = _FAILURE + max(0.0, float(np.median(finite)) if finite.size else 0.0)
+    endless = np.isposinf(values)
+    values = np.where(endless, max(bad, finite.max(initial=0.0)), values)
+    return np.where(starved[:, None], np.fmax(values, bad), values), endless | starved[:, None]
