@@ -56,7 +56,8 @@ def _run_node(script: Script) -> NoReturn:
 
     gc.disable()  # The loops make no cycles, and a collection would be their longest pause.
     resource.setrlimit(resource.RLIMIT_RTTIME, (_LONGEST_RUN_US, _LONGEST_RUN_US))
-    pids, senders, priorities = {}, [], {}
+    pids, senders = {}, []
+    priorities: dict[int, int] = {}
     for number, task in enumerate(script.critical):
         stream, offset_ns = streams.pop(), number * actors.PERIOD_NS // len(script.critical)
         pids[task] = _fork(task, partial(actors.echo, stream.at_node, task, script.run_dir / SOCKET_NAME))
