@@ -1,7 +1,7 @@
 """Turns the fields of each record into its value, and refuses keys that contradict each other."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from rtaffinity.config.consistency import check_chains, check_constraints, check_matches
@@ -16,15 +16,15 @@ _LIMITS = ("deadline", "max")
 _MEASURING = (*_LIMITS, "percentile", "latency", "period")
 
 
-def argv(words: list[Text]) -> tuple[str, ...]:
-    program = words[0]
-    for word in words:
+def argv(words: Iterable[Text]) -> tuple[str, ...]:
+    program, *arguments = words
+    for word in (program, *arguments):
         if "\0" in word.text:
             raise word.place.error("a program cannot be given a NUL character", "remove it")
     if not program.text.strip():
         raise program.place.error("the command names no program", "write [PROGRAM, ARGUMENT, ...]")
     path = program.place.file.absolute().parent / program.text if "/" in program.text else program.text
-    return str(path), *(word.text for word in words[1:])
+    return str(path), *(word.text for word in arguments)
 
 
 def system_test(fields: Fields) -> SystemTest:

@@ -2,6 +2,7 @@
 
 import os
 from enum import StrEnum
+from itertools import chain
 
 from rtaffinity.config import build, notation
 from rtaffinity.config.shapes import (
@@ -19,6 +20,7 @@ from rtaffinity.config.units import parse_duration_us
 from rtaffinity.config.values import Command, Interface, Mode, Source, Trials
 from rtaffinity.cpulist import MAX_CPUS
 from rtaffinity.model.problem import Role
+from rtaffinity.model.problem_data import MAX_TASKS
 from rtaffinity.model.strategy import Strategy
 
 _PID_MAX_LIMIT = 1 << 22
@@ -45,7 +47,7 @@ def _numbers(example: str) -> ListOf:
     return ListOf(
         Scalar(notation.parse_numbers, example, _RANGES),
         example,
-        lambda parts: frozenset().union(*parts),
+        lambda parts: frozenset(chain.from_iterable(parts)),
         at_least=1,
         or_one=True,
     )
@@ -199,6 +201,7 @@ CONFIG = Record(
                 ),
                 _TASK,
                 "each task under its name, as in `control: {match: {unit: robot.service}}`",
+                at_most=MAX_TASKS,
             ),
             "What to place, by name. Naming a task is consent to move it.",
             required=True,

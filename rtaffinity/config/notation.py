@@ -6,9 +6,9 @@ import unicodedata
 
 from rtaffinity.config.values import Hours, Interface
 from rtaffinity.cpulist import parse_cpu_list
+from rtaffinity.model.problem_data import MAX_PROBLEM_CPUS
 
 MAX_NAME_LENGTH = 200
-MAX_PATTERN_LENGTH = 4096
 
 _DAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _MINUTES_A_DAY = 24 * 60
@@ -32,8 +32,6 @@ def parse_task_name(text: str) -> str:
 def parse_text(text: str) -> str:
     if not text.strip() or "\0" in text:
         raise ValueError(f"{text!r} is blank or holds a NUL")
-    if len(text) > MAX_PATTERN_LENGTH:
-        raise ValueError(f"longer than {MAX_PATTERN_LENGTH} characters")
     return text.strip()
 
 
@@ -47,8 +45,8 @@ def parse_whole(text: str, lowest: int, highest: int) -> int:
 def parse_numbers(text: str) -> frozenset[int]:
     """Read CPUs or queues: `1-3`, `1,2,3` or, as in a systemd unit, `1 2 3`."""
     numbers = parse_cpu_list(",".join(set(re.split("[ ,]", _plain(text)))))
-    if not numbers:
-        raise ValueError("the list is empty")
+    if not 0 < len(numbers) <= MAX_PROBLEM_CPUS:
+        raise ValueError(f"the list has {len(numbers)} numbers, and may have 1 to {MAX_PROBLEM_CPUS}")
     return numbers
 
 

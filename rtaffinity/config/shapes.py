@@ -8,6 +8,8 @@ from typing import Any, Protocol
 from rtaffinity.config.document import Entries, Items, Node, Place, Text, repeated
 from rtaffinity.errors import InputError
 
+MAX_SCALAR_LENGTH = 4096
+
 Schema = dict[str, Any]
 
 
@@ -31,6 +33,10 @@ class Scalar:
     def read(self, node: Node, subject: str) -> Any:
         if not isinstance(node, Text) or node.is_null:
             raise _misshapen(node, subject, self)
+        if len(node.text) > MAX_SCALAR_LENGTH:
+            raise node.place.error(
+                f"{subject} has over {MAX_SCALAR_LENGTH} characters", f"write {self.example}"
+            )
         try:
             return self.parse(node.text)
         except ValueError as error:
@@ -94,7 +100,7 @@ class Verbatim:
 class ListOf:
     item: Shape
     example: str
-    build: Callable[[list[Any]], Any] = tuple
+    build: Callable[[Iterable[Any]], Any] = tuple
     at_least: int = 0
     or_one: bool = False
     """A single item needs no brackets."""
@@ -112,7 +118,7 @@ class ListOf:
             raise node.place.error(
                 f"{subject} lists {len(items)} and needs at least {self.at_least}", f"write {self.example}"
             )
-        return self.build([self.item.read(item, subject) for item in items])
+        return self.build(self.item.read(item, subject) for item in items)
 
     def schema(self) -> Schema:
         listed: Schema = {"type": ["array", "null"], "items": self.item.schema()}
@@ -190,19 +196,26 @@ class Named:
     name: Scalar
     value: Shape
     example: str
+    at_most: int
 
     def read(self, node: Node, subject: str) -> list[tuple[str, Any]]:
+        entries = _entries(node, subject, self)
+        if len(entries) > self.at_most:
+            raise entries[self.at_most][0].place.error(
+                f"more than {self.at_most} {subject}", f"let one {self.noun} stand for several"
+            )
         return [
             (
                 self.name.read(replace(name, is_null=False), f"{self.noun} name"),
                 self.value.read(replace(value, place=name.place), f"{self.noun} {name.text!r}"),
             )
-            for name, value in _entries(node, subject, self)
+            for name, value in entries
         ]
 
     def schema(self) -> Schema:
         return {
             "type": ["object", "null"],
+            "maxProperties": self.at_most,
             "propertyNames": self.name.schema(),
             "additionalProperties": self.value.schema(),
         }

@@ -154,8 +154,8 @@ def test_paths_do_not_depend_on_the_working_directory(tmp_path, monkeypatch):
 
 
 def test_a_long_chain_loads(load):
-    links = "".join(f"  t{n}: {{match: {{pid: {n + 1}}}, after: t{n - 1}}}\n" for n in range(1, 2000))
-    assert len(load(f"tasks:\n  t0: {{match: {{pid: 1}}}}\n{links}").tasks) == 2000
+    links = "".join(f"  t{n}: {{match: {{pid: {n + 1}}}, after: t{n - 1}}}\n" for n in range(1, 1024))
+    assert len(load(f"tasks:\n  t0: {{match: {{pid: 1}}}}\n{links}").tasks) == 1024
 
 
 @pytest.mark.parametrize(
