@@ -55,8 +55,8 @@ class _BeamSearch:
             for parent in beam:
                 used = list(parent.features)
                 fresh = parent.cover & ~covered
-                wanted, unwanted = pack([fresh & task.positives, fresh & task.negatives], self._width)
-                tp, fp = count(self._covers & wanted), count(self._covers & unwanted)
+                wanted, unwanted = pack([fresh & task.positives, fresh & task.negatives], self._width).T
+                tp, fp = count(self._covers & wanted[:, None]), count(self._covers & unwanted[:, None])
                 self._budget.spend(60 + 2 * steps_for(self._covers))
                 sizes = parent.size + self._sizes
                 mentions = self._mentions | np.bitwise_or.reduce(self._mentions[used])

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 from rtaffinity.ilp.clauses import candidate_clauses
 from rtaffinity.ilp.greedy import greedy_program
-from rtaffinity.ilp.selection import Selection
-from rtaffinity.ilp.task import Budget, Feature, Task
+from rtaffinity.ilp.local_search import improve
+from rtaffinity.ilp.pool import Incumbent
+from rtaffinity.ilp.proof import prove
+from rtaffinity.ilp.task import Budget, Clause, Feature, Task
 
 
 @dataclass(frozen=True)
@@ -63,11 +65,29 @@ def solve(
     if not budget.spent:
         listing_steps = math.inf if max_steps is None else (budget.steps + max_steps) / 2
         clauses, complete = candidate_clauses(task, task.cost(program), budget, listing_steps)
-        selection = Selection(task, clauses, program, budget)
-        optimal = selection.prove() and complete
-        program = selection.best
+        best = Incumbent(task, program)
+        optimal = _select(task, clauses, best, budget) and complete
+        program = best.program
     size = sum(clause.size for clause in program)
     fp, fn = task.errors(program)
     return Solution(
         tuple(clause.features for clause in sorted(program)), size, fp, fn, size + fp + fn, optimal
     )
+
+
+def _select(task: Task, clauses: Sequence[Clause], best: Incumbent, budget: Budget) -> bool:
+    """Local search and the proof take turns. Returns whether the proof ended."""
+    if not clauses or not task.max_clauses:
+        return True
+    searching, proving = improve(task, clauses, best), prove(task, clauses, best)
+    searched = proved = 0
+    while True:
+        if searched <= min(proved + 2000, 200_000 + proved // 8):
+            steps = next(searching)
+            searched += steps
+        elif (steps := next(proving, -1)) < 0:
+            return True
+        else:
+            proved += steps
+        if not budget.spend(steps):
+            return False

@@ -105,6 +105,7 @@ vet(Module, Name, Arity, Kind) :-
 % Reading users' files. Unlike consult/1, this stops at the first error and vets each directive.
 
 load(Module, Source, Text, []) :-
+    set_module(Module:base(system)),
     open_string(Text, Stream),
     repeat,
     catch(read_term(Stream, Term, [module(Module), term_position(Position)]), Error, unreadable(Source, Stream, Error)),

@@ -1,0 +1,66 @@
+"""Finds good programs sooner than a proof would: shake the program, then change a clause at a time while that helps."""
+
+import random
+from collections.abc import Generator, Iterator, Sequence
+
+import numpy as np
+
+from rtaffinity.ilp.bits import count
+from rtaffinity.ilp.pool import Incumbent, Pool
+from rtaffinity.ilp.task import Clause, Task
+
+_MAX_WORDS = 100_000  # Of the pool that it draws from, so that a move stays quick.
+
+
+def improve(task: Task, clauses: Sequence[Clause], best: Incumbent) -> Iterator[int]:
+    """Never ends, and yields the steps that it takes."""
+    pool = Pool.of([*best.program, *clauses], task.positives, task.negatives)
+    clauses = [*best.program, *clauses]
+    merit = count(pool.positives) * task.miss_cost - count(pool.negatives) - pool.sizes
+    ranked = len(best.program) + np.argsort(-merit[len(best.program) :], kind="stable")
+    room = _MAX_WORDS // (len(pool.positives) + len(pool.negatives))
+    pool = pool.only(np.concatenate([np.arange(len(best.program)), ranked[:room]]))
+    rng = random.Random(0)
+    current, current_cost = list(range(len(best.program))), best.cost
+    shaken, forced = current, 0
+    yield len(clauses)
+    while True:
+        if forced:
+            shaken = yield from _descend(task, pool, shaken, forced)
+        shaken = yield from _descend(task, pool, shaken, 0)
+        program = tuple(clauses[number] for number in pool.numbers[shaken])
+        cost = task.cost(program)
+        best.offer(program)
+        if cost <= current_cost or rng.random() < 0.5 ** (cost - current_cost):
+            current, current_cost = shaken, cost
+        kept = rng.sample(current, max(0, len(current) - rng.randint(1, 3)))
+        shaken, forced = [int(len(pool) * rng.random() ** 2), *kept], 1
+
+
+def _descend(task: Task, pool: Pool, columns: list[int], forced: int) -> Generator[int, None, list[int]]:
+    """Takes each clause but the first `forced` out in turn, and puts the best one in, or none."""
+    fixed, free = columns[:forced], columns[forced:]
+    unchanged = 0
+    slots: list[int | None] = [None, *free]  # The empty one is where a clause can be added.
+    while unchanged < len(slots):
+        old = slots.pop(0)
+        others = fixed + [column for column in slots if column is not None]
+        new = None
+        if len(others) < task.max_clauses:
+            wanted = ~np.bitwise_or.reduce(pool.positives.take(others, axis=1), axis=1, keepdims=True)
+            unwanted = ~np.bitwise_or.reduce(pool.negatives.take(others, axis=1), axis=1, keepdims=True)
+            gains = (
+                count(pool.positives & wanted) * task.miss_cost
+                - count(pool.negatives & unwanted)
+                - pool.sizes
+            )
+            top = int(gains.argmax())
+            if gains[top] > 0:
+                new = old if old is not None and gains[old] == gains[top] else top
+        unchanged = unchanged + 1 if new == old else 1 if new is not None else 0
+        if new is not None:
+            slots.append(new)
+        if None not in slots:
+            slots.append(None)
+        yield 15 + pool.steps
+    return fixed + [column for column in slots if column is not None]
