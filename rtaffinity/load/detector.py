@@ -22,9 +22,11 @@ _LEAST_EVIDENCE_S = 2.1  # Three one-second readings.
 _SECONDS_PER_FALSE_ALARM = 1e6
 _WARM_UP_S = 5.0
 _NOISE_MEMORY_S = 3600.0
-_BURST_MEMORY_S = 86400.0
+_BURST_MEMORY_S = 4 * 3600.0
+_POOLED_BURST_MEMORY_S = 600.0
 _POOLED_S = 60.0  # The weight of the other rates' noise in each rate's own record.
 _LONGEST_BURST_S = 8.0  # What lasts longer is a load of its own, even if it then goes back.
+_LONGEST_DOUBT_S = 120.0  # A shift that is neither proved nor refuted by then joins the level.
 _SHOWN_KEYS = 4
 _DIRECTIONS = np.array([[1.0], [-1.0]])
 
@@ -136,19 +138,19 @@ class ChangeDetector:
         outlying = np.maximum(np.maximum(*steps), 0) ** 2
         self._held[_SECONDS] += seconds
         self._held[_RATE:] += seconds * np.array((rates, logs, np.abs(shift), outlying))
-        is_calm = (evidence_s == 0) | (self._held[_SECONDS] > _POOLED_S)
+        is_calm = (evidence_s == 0) | (self._held[_SECONDS] > _LONGEST_DOUBT_S)
         released = self._held * is_calm
         self._held -= released
         self._regime += released
         self._noise += released
         np.maximum(self._burst_s, self._peak_s * is_calm, out=self._burst_s)
-        self._peak_s *= ~is_calm
+        self._peak_s[is_calm] = self._evidence_s[:, is_calm] = 0
 
     def _calibrate(self) -> None:
         """Set each key's least effect and needed evidence from its record, and let that record fade."""
         self._recalibrate_in_s = interval_s = min(self._watched_s / 10, 10.0)
         self._noise *= math.exp(-interval_s / _NOISE_MEMORY_S)
-        self._burst_s *= math.exp(-interval_s / _BURST_MEMORY_S)
+        self._burst_s = np.minimum(self._burst_s, _LONGEST_BURST_S) * math.exp(-interval_s / _BURST_MEMORY_S)
 
         seconds = self._noise[_SECONDS]
         self._effect = np.maximum(_EFFECT_PER_DEVIATION * self._noise[_DEVIATION] / seconds, _LEAST_EFFECT)
@@ -156,7 +158,7 @@ class ChangeDetector:
         outlying = np.clip((self._noise[_OUTLYING] + _POOLED_S * pooled) / (seconds + _POOLED_S), 1e-9, 0.3)
         # A walk that steps up with probability p climbs h steps with probability (p / (1 - p)) ** h.
         by_chance_s = math.log(_SECONDS_PER_FALSE_ALARM * len(self._keys)) / np.log(1 / outlying - 1)
-        pooled_burst_s = self._burst_s.max() * math.exp(-self._watched_s / _NOISE_MEMORY_S)
+        pooled_burst_s = self._burst_s.max() * math.exp(-self._watched_s / _POOLED_BURST_MEMORY_S)
         bursts_s = np.maximum(self._burst_s, min(pooled_burst_s, math.sqrt(np.mean(self._burst_s**2))))
         self._needed_s = np.maximum(np.maximum(by_chance_s, 2 * bursts_s), _LEAST_EVIDENCE_S)
 

@@ -35,13 +35,19 @@ def account_for_squeeze(thread: Usage, unhindered: Usage | None) -> tuple[Usage,
     """
     never_sleeps = thread.running + thread.waiting > _ALWAYS_RUNNABLE
     if unhindered is None or not _is_squeezed(thread, unhindered):
-        thread = replace(thread, unserved=thread.waiting if never_sleeps else 0.0)
+        is_behind = never_sleeps and not (unhindered and _keeps_pace(thread, unhindered))
+        thread = Usage(thread.running, thread.waiting, thread.wakeups_per_s, thread.waiting * is_behind)
         return thread, thread
     # Waiting can explain only so much. The rest of a drop is a drop in the work.
     explained = 1.0 if never_sleeps else min(1.0, 2 * (thread.waiting - unhindered.waiting))
     unserved = min(unhindered.offered - thread.running, explained * unhindered.offered)
     skipped = min(unhindered.wakeups_per_s - thread.wakeups_per_s, explained * unhindered.wakeups_per_s)
     return replace(thread, unserved=max(unserved, 0.0), skipped_wakeups_per_s=skipped), unhindered
+
+
+def _keeps_pace(thread: Usage, unhindered: Usage) -> bool:
+    had_time_to_spare = unhindered.offered < _ALWAYS_RUNNABLE
+    return had_time_to_spare and thread.wakeups_per_s > (1 - _TOLERATED_LOSS) * unhindered.wakeups_per_s
 
 
 def _is_squeezed(thread: Usage, unhindered: Usage) -> bool:

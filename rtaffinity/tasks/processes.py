@@ -16,6 +16,7 @@ _SWEPT_PER_REFRESH = 8
 YOUNG_REFRESHES = 3
 """Programs are moved, named and given their policy just after birth, so newcomers skip the queues."""
 
+_NOWHERE = Cgroups()
 _OWN_NAMES = ("rtaffinity", "rtaffinityd")
 
 
@@ -28,7 +29,7 @@ class Process:
     name: str
     exe: str = ""
     argv: tuple[str, ...] = ()
-    cgroups: Cgroups = Cgroups()  # noqa: RUF009
+    cgroups: Cgroups = _NOWHERE
     is_helper: bool = False
     """It is an rtaffinity command, or descends from this one."""
 
@@ -109,14 +110,17 @@ class ProcessTable:
         if known and stat.is_kernel and stat.name == known.name:
             return known
         procfs, wanted = self._procfs, self._wanted
-        cgroups = parse_cgroups(procfs.cgroups(pid)) if wanted.cgroups else Cgroups()
+        origin = known or self.processes.get(stat.parent)
+        cgroups = (
+            parse_cgroups(procfs.cgroups(pid), origin and origin.cgroups) if wanted.cgroups else _NOWHERE
+        )
         # Reading the arguments takes the process's memory-map lock, which its page faults need too.
         if (
             known
             and (stat.image, stat.name) == (self.stats[pid].image, known.name)
             and pid not in self._young
         ):
-            return known if cgroups is known.cgroups else replace(known, cgroups=cgroups)
+            return known if cgroups == known.cgroups else replace(known, cgroups=cgroups)
         return Process(
             pid,
             stat.start_ticks,

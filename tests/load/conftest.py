@@ -1,0 +1,1 @@
+from tests.tasks.conftest import puppet, tag  # noqa: F401

@@ -1,0 +1,67 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rtaffinity.load import Usage, demand, describe, lost_throughput
+from rtaffinity.load.throughput import account_for_squeeze
+from rtaffinity.model.load import SAME_LOAD, distance
+
+loads = st.dictionaries(st.sampled_from(["cpu:a", "wakeups:a:b", "packets:e", "irqs:e"]), st.floats(0, 1e7))
+
+
+def load_of(usage):
+    return describe({"a": usage}, {}, {})
+
+
+def after(*readings):
+    unhindered = None
+    for reading in readings:
+        usage, unhindered = account_for_squeeze(reading, unhindered)
+    return usage
+
+
+def test_describe_names_each_rate():
+    load = describe({"a": Usage(0.5, 0.1, 1000)}, {"eth0": 9.0}, {"eth0": 3.0})
+    assert load == {"cpu:a": 0.5, "wakeups:a": 1000, "packets:eth0": 9, "irqs:eth0": 3}
+
+
+@given(loads, loads, loads)
+def test_distance_is_a_metric(a, b, c):
+    assert distance(a, a) == 0
+    assert distance(a, b) == distance(b, a) <= distance(a, c) + distance(c, b) + 1e-9
+
+
+def test_idle_noise_is_no_distance_and_a_doubling_is_another_load():
+    assert distance({"cpu:a": 0.001, "packets:e": 30}, {"cpu:a": 0.03, "wakeups:a": 9}) == 0
+    assert distance({"packets:e": 1000}, {"packets:e": 2000}) > SAME_LOAD
+    assert distance({}, {"cpu:a": 0.5}) > SAME_LOAD
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "is_same_load", "has_lost"),
+    [
+        pytest.param(Usage(1, 0, 0), Usage(0.3, 0.7, 0), True, True, id="hog squeezed"),
+        pytest.param(Usage(1, 0, 0), Usage(0.95, 0.05, 0), True, False, id="hog brushed"),
+        pytest.param(Usage(0.5, 0.5, 0), Usage(1, 0, 0), True, False, id="hog freed"),
+        pytest.param(Usage(0.4, 0, 1000), Usage(0.3, 0, 1000), True, False, id="warm cache"),
+        pytest.param(Usage(0.4, 0, 1000), Usage(0.3, 0.3, 1000), True, False, id="warm cache and waits"),
+        pytest.param(Usage(0.3, 0, 100), Usage(0.3, 0.6, 100), True, False, id="only waits"),
+        pytest.param(Usage(0.6, 0, 1000), Usage(0.4, 0.6, 0), True, True, id="overruns"),
+        pytest.param(Usage(0.5, 0, 400), Usage(0.25, 0.5, 200), True, True, id="closed loop slowed"),
+        pytest.param(Usage(0.2, 0, 1000), Usage(0, 1, 0), True, True, id="starved"),
+        pytest.param(Usage(0.6, 0, 1000), Usage(0.2, 0, 300), False, False, id="less work"),
+        pytest.param(Usage(0.6, 0, 1000), Usage(0.2, 0.03, 300), False, False, id="less work and waits"),
+        pytest.param(Usage(0.1, 0, 1000), Usage(0.5, 0.5, 0), False, False, id="turned hog"),
+        pytest.param(Usage(0.002, 0, 3), Usage(0.001, 0.002, 1), True, False, id="idle"),
+    ],
+)
+def test_a_placement_changes_throughput_and_only_work_changes_the_load(before, now, is_same_load, has_lost):
+    sampled_before, sampled_now = after(before), after(before, now, now)
+    assert (distance(load_of(sampled_before), load_of(sampled_now)) < SAME_LOAD) == is_same_load
+    assert lost_throughput(sampled_before, sampled_now) == lost_throughput(before, now) == has_lost
+
+
+def test_demand_counts_work_left_undone_but_not_mere_queueing():
+    assert demand(Usage(1, 19, 0), threads=20) == 20
+    assert demand(Usage(0.5, 4, 2000), threads=20) == 0.5
+    assert demand(Usage(1.02, 0, 0), threads=1) == 1

@@ -1,0 +1,102 @@
+import os
+import signal
+import time
+
+import pytest
+
+from rtaffinity.config.values import Match, TaskConfig
+from rtaffinity.load import LoadSampler, Usage
+from rtaffinity.tasks import Follower
+from rtaffinity.tasks.procfs import cpu_time_ns
+
+
+class Watch:
+    def __init__(self, match):
+        self.follower, self.sampler = Follower([TaskConfig("a", match)], own_pid=2**22), LoadSampler()
+        self.now = time.monotonic()
+        self.first = self.sample()
+
+    def sample(self, after_s=0.0):
+        time.sleep(after_s)
+        members = self.follower.refresh()
+        then, self.now = self.now, time.monotonic()
+        self.span_s = self.now - then
+        return self.sampler.sample(members, self.now)["a"]
+
+    def run_time_s(self):
+        return self.sample().running * self.span_s
+
+
+def test_the_past_of_a_process_is_not_its_load(puppet):
+    process = puppet()
+    process("burn(0.1)")
+    time.sleep(0.05)
+    watch = Watch(Match(pid=process.pid))
+    assert watch.first == watch.sample(0.05) == Usage(unserved=0.0)
+
+
+def test_a_thread_that_comes_and_goes_between_samples_counts(puppet):
+    process = puppet()
+    watch = Watch(Match(pid=process.pid))
+    process("burn_in_passing_thread(0.1)")
+    assert watch.run_time_s() == pytest.approx(0.1, abs=0.02)
+
+
+def test_a_new_process_counts_from_its_birth_and_its_exit_takes_nothing_away(puppet, tag):
+    watch = Watch(Match(name=tag))
+    time.sleep(0.03)
+    process = puppet(tag)
+    process("burn(0.1)")
+    assert watch.run_time_s() == pytest.approx(cpu_time_ns(process.pid) / 1e9, abs=0.02)
+    process.stop()
+    assert watch.sample() == Usage(unserved=0.0)
+
+
+def test_a_task_of_threads_counts_only_its_own_from_birth_to_exit(puppet):
+    process = puppet()
+    watch = Watch(Match(pid=process.pid, thread="mine"))
+    process("spawn('other', 0.1)")
+    tid = process("spawn('mine', 0.05)")
+    while cpu_time_ns(process.pid) != (time.sleep(0.2) or cpu_time_ns(process.pid)):
+        pass
+    assert watch.run_time_s() == pytest.approx(0.05, abs=0.02)
+    process(f"end({tid})")
+    assert watch.sample() == Usage(unserved=0.0)
+
+
+def test_wakeups_are_found_among_many_idle_threads(puppet):
+    process = puppet()
+    process("len([spawn('idle') for _ in range(300)])")
+    watch = Watch(Match(pid=process.pid))
+    process("spawn('tick', 0, 0.02)")
+    watch.sample(0.2)
+    assert 15 < watch.sample(0.5).wakeups_per_s < 60
+
+
+def test_hogs_on_one_cpu_each_offer_a_whole_cpu(puppet, tag):
+    hogs = [puppet(tag) for _ in range(2)]
+    for hog in hogs:
+        os.sched_setaffinity(hog.pid, {min(os.sched_getaffinity(0))})
+        hog.send("burn(5)")
+    watch = Watch(Match(name=tag))
+    usage = watch.sample(1.0)
+    assert usage.running < 1.05
+    assert usage.offered == pytest.approx(2, abs=0.3)
+    assert usage.wakeups_per_s < 5
+    for hog in hogs:
+        hog.process.send_signal(signal.SIGSTOP)
+    watch.sample(0.3)
+    assert watch.sample(0.1).offered == 0
+
+
+def test_a_thread_that_gets_no_cpu_at_all_is_waiting_and_is_booked_once(puppet, tmp_path):
+    process = puppet()
+    members = Follower([TaskConfig("a", Match(pid=process.pid, thread="puppet"))]).refresh()
+    folder = tmp_path / f"proc/{process.pid}/task/{process.pid}"
+    folder.mkdir(parents=True)
+    (folder / "status").write_text("Name:\tx\nState:\tR (running)\nvoluntary_ctxt_switches:\t5\n")
+    sampler, waits = LoadSampler(tmp_path), []
+    for now, (run_s, wait_s) in enumerate([(1, 0), (1, 0), (1, 0), (1.25, 2.25)]):
+        (folder / "schedstat").write_text(f"{int(run_s * 1e9)} {int(wait_s * 1e9)} 9\n")
+        waits.append(sampler.sample(members, now)["a"].waiting)
+    assert waits == [0, 1, 1, 0.25]
