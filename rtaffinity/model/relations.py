@@ -12,6 +12,7 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
+from rtaffinity.model.list_relations import COUNTING, definitions
 from rtaffinity.model.problem import Problem
 
 Labels = NDArray[np.intp]
@@ -92,7 +93,8 @@ def vocabulary(problem: Problem) -> dict[str, Relation]:
 
 
 def facts(problem: Problem, chosen: Iterable[Relation] | None = None) -> str:
-    """The host as a Prolog program: `lp/1` and the chosen relations, by default `relations(problem)`."""
+    """The host in Prolog: `lp/1`, the chosen relations (or the telling ones) and their list forms."""
+    chosen = relations(problem) if chosen is None else tuple(chosen)
     ids = np.array([cpu.id for cpu in problem.cpus])
     by_rule = len(ids) > MAX_CPUS_LISTED_IN_PAIRS
     sections = ["% The logical processors (LPs).\n" + _listing("lp", ids[:, None])]
@@ -100,12 +102,14 @@ def facts(problem: Problem, chosen: Iterable[Relation] | None = None) -> str:
         for level in Level:
             rows = np.column_stack([ids, groups(problem, level)])
             sections.append(f"% The {level.noun} of each LP.\n" + _listing(f"{level}_of", rows))
-    for relation in relations(problem) if chosen is None else chosen:
+    for relation in chosen:
         if by_rule and relation.rule:
             text = f"{relation.name}(A,B) :- {relation.rule}."
         else:
             text = _listing(relation.name, ids[np.argwhere(relation.table)])
         sections.append(f"% {relation.phrase.format(*'ABCDEFGH')}.\n{text}")
+    on_lists = (line for relation in chosen for line in definitions(relation.name, relation.arity))
+    sections.append("\n".join([COUNTING, *on_lists]))
     return "\n\n".join(sections) + "\n"
 
 

@@ -1,0 +1,45 @@
+"""Policies: readable `assign` rules that say which placements meet the deadlines."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from rtaffinity.policy.value import Policy
+
+if TYPE_CHECKING:
+    from rtaffinity.policy.checking import check_policy
+    from rtaffinity.policy.choosing import choose_assignment
+    from rtaffinity.policy.evaluation import covers, failing_literals
+    from rtaffinity.policy.file import PolicyFile, fingerprint, load_policy_file, parse_policy_file
+    from rtaffinity.policy.learning import learn_policy
+
+__all__ = [
+    "Policy",
+    "PolicyFile",
+    "check_policy",
+    "choose_assignment",
+    "covers",
+    "failing_literals",
+    "fingerprint",
+    "learn_policy",
+    "load_policy_file",
+    "parse_policy_file",
+]
+
+_HOMES = {
+    "PolicyFile": "file",
+    "check_policy": "checking",
+    "choose_assignment": "choosing",
+    "covers": "evaluation",
+    "failing_literals": "evaluation",
+    "fingerprint": "file",
+    "learn_policy": "learning",
+    "load_policy_file": "file",
+    "parse_policy_file": "file",
+}
+
+
+def __getattr__(name: str) -> object:
+    # Loaded on first use, so that showing a policy does not pay for NumPy.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,98 @@
+"""What the trials show and the surrogate expects, as examples to learn from."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rtaffinity.errors import InputError
+from rtaffinity.model.problem import Assignment
+from rtaffinity.model.relations import Table
+from rtaffinity.model.trial import Trial
+from rtaffinity.policy.evaluation import Evaluator
+from rtaffinity.policy.outcomes import badness, verdicts
+from rtaffinity.policy.rules import Body, Literal
+from rtaffinity.policy.wandering import wander
+from rtaffinity.search.space import Row, Rows, Space
+
+Chances = NDArray[np.float64]
+Chance = Callable[[Rows], Chances]
+"""The probability that each row is good."""
+
+SAMPLE = 512
+WALKERS = 96
+
+
+@dataclass(frozen=True)
+class Examples:
+    rows: Rows
+    chances: Chances
+    fair: Table
+    """Which rows are a uniform sample. The others lie near a good one, to show what sets it apart."""
+
+    @property
+    def precision(self) -> float:
+        return float(self.chances[self.fair].mean())
+
+    def only(self, kept: Table) -> "Examples":
+        return Examples(self.rows[kept], self.chances[kept], self.fair[kept])
+
+
+class Evidence:
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        trials: Sequence[Trial],
+        chance: Chance,
+        accepted: Assignment | None,
+        rng: np.random.Generator,
+    ) -> None:
+        problem = evaluator.problem
+        self.space = space = Space(problem)
+        self._evaluator, self._chance, self._rng = evaluator, chance, rng
+        self._within: dict[frozenset[Literal], Examples] = {}
+
+        sample = space.sample(SAMPLE, rng) if space.listed is None else space.listed
+        if accepted is None and trials:
+            accepted = min(trials, key=lambda trial: (trial.cut_short, badness(problem, trial))).assignment
+        if accepted is None and not len(sample):
+            raise InputError("no placement keeps the constraints, so there is no policy to learn")
+        self.accepted = sample[chance(sample).argmax()] if accepted is None else space.row(accepted)
+
+        # A placement that was tried again is judged by its last trial.
+        told = space.rows(trial.assignment for trial in trials)
+        self._verdicts = dict(zip(map(_key, told), verdicts(problem, trials, accepted), strict=True))
+        self._verdicts[_key(self.accepted)] = True
+        tried = np.unique(told, axis=0)
+        is_good = np.array([self._verdicts[_key(row)] for row in tried], dtype=np.bool_)
+        self.good, self.failed = tried[is_good], tried[~is_good]
+        self.sample = self._examples(sample, len(sample))
+
+    def covers_failure(self, body: Body) -> bool:
+        return bool(self._evaluator.on(self.failed).all(body).any())
+
+    def within(self, body: Body, seed: Row) -> Examples:
+        """Allowed rows that satisfy the body, as the seed does. There is always at least one."""
+        if (key := frozenset(body)) not in self._within:
+            self._within[key] = self._draw(body, seed)
+        return self._within[key]
+
+    def _draw(self, body: Body, seed: Row) -> Examples:
+        if self.space.listed is not None:
+            covered = self.sample.only(self._evaluator.on(self.sample.rows).all(body))
+            return covered if len(covered.rows) else self._examples(seed[None], 1)
+        stages = [np.tile(seed, (WALKERS, 1))]
+        for steps in (2, 7, 21, 12):
+            stages.append(wander(self.space, self._evaluator, body, stages[-1], steps, self._rng))
+        return self._examples(np.vstack(stages[:0:-1]), 2 * WALKERS)
+
+    def _examples(self, rows: Rows, fair: int) -> Examples:
+        """A trial's verdict overrules the surrogate."""
+        expected = np.nan_to_num(self._chance(rows)) if len(rows) else np.zeros(0)
+        chances = [self._verdicts.get(_key(row), guess) for row, guess in zip(rows, expected, strict=True)]
+        return Examples(rows, np.array(chances, dtype=np.float64), np.arange(len(rows)) < fair)
+
+
+def _key(row: Row) -> bytes:
+    return row.tobytes()

@@ -1,0 +1,129 @@
+"""The literals that a rule may be built from, each with its cost to the reader."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import combinations, islice, permutations
+
+from rtaffinity.model.list_relations import Tally
+from rtaffinity.model.problem import Kind, Role
+from rtaffinity.model.relations import Relation, relations
+from rtaffinity.policy.evaluation import Evaluator
+from rtaffinity.policy.rules import Group, Literal, chain_links, members
+from rtaffinity.search.space import Row
+
+MAX_TASKS_WITHOUT_LISTS = 4
+MAX_BACKGROUND_WITHOUT_LISTS = 2
+MAX_NAMED = 8  # Tasks with a deadline, interrupts or chain links that get literals of their own.
+MAX_SINGLED_OUT = 24  # Up to this many tasks, a rule on lists may still pick out any one of them.
+MAX_USES = 200  # Of one relation with three or more arguments.
+
+PIN_COST = 3.0  # Of a literal that names the one CPU of a task.
+
+Costs = dict[Literal, float]
+
+
+class Language:
+    def __init__(self, evaluator: Evaluator, knowledge: Sequence[Relation] = ()) -> None:
+        problem = evaluator.problem
+        self._evaluator, self._problem = evaluator, problem
+        self._own = [r for r in knowledge if r.arity and r.table.any() and not r.table.all()]
+        self._relations = [*relations(problem), *self._own]
+        self._groups = [group for group in (Group.CRITICAL, Group.BACKGROUND) if members(problem, group)]
+        self.lists = (
+            len(problem.tasks) > MAX_TASKS_WITHOUT_LISTS
+            or len(members(problem, Group.BACKGROUND)) > MAX_BACKGROUND_WITHOUT_LISTS
+        )
+        self._named = self._worth_naming() if self.lists else [task.name for task in problem.tasks]
+        self._tallies = list(self._list_tallies()) if self.lists else []
+        # On lists first: where a list has one member, they then win the tie with the literal on that task.
+        self.general = list(
+            dict.fromkeys([*self._on_lists(), *self._on_tasks(self._named), *self._on_links()])
+        )
+        """Those that name no CPU, no count above one and no task that a list can stand for."""
+
+    def true_of(self, row: Row, suspects: Iterable[int]) -> Costs:
+        """The literals that hold of a row. They can set it apart from any other row.
+
+        `suspects` are CPUs that may be bad for a reason that no relation shows.
+        """
+        truth = self._evaluator.on(row[None])
+        costs = dict.fromkeys(self.general, 1.0)
+        for tally in self._tallies:
+            count = int(truth.count(tally)[0])
+            for bounded in _sensible(tally, most=(count, count + 1), least=(count,)):
+                costs.setdefault(bounded, 1.5)
+        names = [task.name for task in self._problem.tasks]
+        if len(names) <= MAX_SINGLED_OUT:
+            for literal in self._on_tasks(names):
+                if len(literal.terms) == 1 or set(literal.terms) & set(self._named):
+                    costs.setdefault(literal, 2.5)
+        for literal in self._on_cpus(suspects):
+            costs.setdefault(literal, 2.0)
+        for name, at in zip(names, row, strict=True):
+            costs[Literal("shares_lp", (name, self._problem.cpus[at].id))] = PIN_COST * (
+                2 - (name in self._named)
+            )
+        return {literal: cost for literal, cost in costs.items() if truth.of(literal)[0]}
+
+    def _worth_naming(self) -> list[str]:
+        tasks = self._problem.tasks
+        threads = [task for task in tasks if task.kind is Kind.THREADS]
+        watched = [task for task in threads if task.deadline_us] or members(self._problem, Group.CRITICAL)
+        interrupts = sorted(
+            (t for t in tasks if t.kind is Kind.IRQ), key=lambda t: t.role is not Role.CRITICAL
+        )
+        return [task.name for task in (*watched[:MAX_NAMED], *interrupts[:MAX_NAMED])]
+
+    def _on_tasks(self, names: Sequence[str]) -> Iterator[Literal]:
+        for relation in self._relations:
+            own = relation in self._own
+            uses = (permutations if own else combinations)(names, relation.arity)
+            for terms in islice(uses, MAX_USES if relation.arity > 2 else None):
+                yield Literal(relation.name, terms)
+                if own:
+                    yield Literal(relation.name, terms, negated=True)
+
+    def _on_links(self) -> Iterator[Literal]:
+        for link in chain_links(self._problem)[:MAX_NAMED]:
+            yield from (Literal(relation.name, link) for relation in self._relations if relation.arity == 2)
+
+    def _on_cpus(self, cpus: Iterable[int]) -> Iterator[Literal]:
+        for cpu in cpus:
+            if self.lists:
+                yield from (Literal("shares_lp", (cpu, group), Tally.MAX, most=0) for group in self._groups)
+            yield from (Literal("diff_lps", (name, cpu)) for name in self._named)
+
+    def _on_lists(self) -> Iterator[Literal]:
+        for tally in self._tallies:
+            counts_itself = tally.terms[-1] is Group.CRITICAL and tally.relation.startswith("shares_")
+            alone = counts_itself and tally.terms[0] is not Group.BACKGROUND
+            yield from _sensible(tally, most=(0, 1) if alone else (0,), least=(1,))
+            if tally.tally is Tally.COUNT and tally.terms[0] is not Group.CHAIN:
+                yield Literal(tally.relation, tally.terms)
+
+    def _list_tallies(self) -> Iterator[Literal]:
+        for relation in self._relations:
+            name = relation.name
+            # What "none is off" says, "all are on" says more plainly.
+            if relation.arity == 1 and (relation in self._own or name.startswith("on_")):
+                yield from (Literal(name, (group,), Tally.COUNT) for group in self._groups)
+            if relation.arity != 2:
+                continue
+            for group in self._groups:
+                if len(members(self._problem, Group.CRITICAL)) > 1:
+                    yield Literal(name, (Group.CRITICAL, group), Tally.MAX)
+                    yield Literal(name, (Group.CRITICAL, group), Tally.MIN)
+                yield from (Literal(name, (task, group), Tally.MAX) for task in self._named)
+            if Group.BACKGROUND in self._groups:
+                yield Literal(name, (Group.BACKGROUND, Group.BACKGROUND), Tally.MAX)
+            if chain_links(self._problem):
+                yield Literal(name, (Group.CHAIN,), Tally.COUNT)
+
+
+def _sensible(tally: Literal, most: Iterable[int], least: Iterable[int]) -> Iterator[Literal]:
+    """Bounds that bind every member of the first list. Other bounds are hard to read."""
+    if tally.tally is not Tally.MIN:
+        yield from (replace(tally, most=bound) for bound in most)
+    on_one = tally.tally is not Tally.MAX or not isinstance(tally.terms[0], Group)
+    if on_one and not tally.relation.startswith("diff_"):
+        yield from (replace(tally, least=bound) for bound in least if bound)
