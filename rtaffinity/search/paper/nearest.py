@@ -1,0 +1,77 @@
+"""Carrying the nearest stored scenario over to a problem with other tasks and CPUs."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from rtaffinity.model.experience import Experience
+from rtaffinity.model.problem import Problem, Task
+from rtaffinity.model.relations import Table
+from rtaffinity.policy.outcomes import verdicts
+from rtaffinity.policy.rules import Body, Literal
+from rtaffinity.search.space import Rows, Space
+from rtaffinity.search.strategy import Context, History
+
+PATIENCE = 3
+"""Failed trials after which a neighbour's advice is dropped. The paper follows it to the end."""
+
+
+def nearest_first(context: Context) -> list[Experience]:
+    return [neighbour.experience for neighbour in sorted(context.past, key=lambda near: near.distance)]
+
+
+def has_misled(problem: Problem, history: History, advised: Table) -> bool:
+    """`advised` tells which of the trials the neighbour was in favour of."""
+    failed = ~np.array(verdicts(problem, history.trials, None), dtype=np.bool_)
+    return int((advised & failed).sum()) >= PATIENCE
+
+
+def counterparts(old: Problem, new: Problem) -> dict[str, str]:
+    """For each new task, the old one in the same part: its namesake, or else the next of its role in turn."""
+    found: dict[str, str] = {}
+    for part in {_part(task) for task in new.tasks}:
+        olds = [task.name for task in old.tasks if _part(task) == part]
+        olds = olds or [task.name for task in old.tasks if _part(task)[:2] == part[:2]]
+        news = [task.name for task in new.tasks if _part(task) == part]
+        found |= {name: name for name in news if name in olds}
+        turns = sorted(olds, key=lambda name: name in news)
+        others = [name for name in news if name not in olds] if olds else []
+        found |= {name: turns[turn % len(turns)] for turn, name in enumerate(others)}
+    return {task.name: found[task.name] for task in new.tasks if task.name in found}
+
+
+def carried_body(body: Body, old: Problem, new: Problem) -> Body:
+    """The rule said of each task's counterparts. What is said of a task or a CPU that has none is left out."""
+    heirs: dict[object, list[str | int]] = {cpu.id: [cpu.id] for cpu in new.cpus}
+    for heir, task in counterparts(old, new).items():
+        heirs.setdefault(task, []).append(heir)
+
+    def carried(literal: Literal) -> Iterator[Literal]:
+        choices = [heirs.get(term, []) if isinstance(term, str | int) else [term] for term in literal.terms]
+        for turn in range(max(map(len, choices)) if all(choices) else 0):
+            yield replace(literal, terms=tuple(choice[turn % len(choice)] for choice in choices))
+
+    return tuple(copy for literal in body for copy in carried(literal))
+
+
+def carried_rows(rows: Rows, source: Problem, target: Problem) -> Rows:
+    """Each task of the target where its counterpart is: on the CPU with that id, or else that position."""
+    column = {task.name: at for at, task in enumerate(source.tasks)}
+    position = {cpu.id: at for at, cpu in enumerate(target.cpus)}
+    cpus = np.array([position.get(cpu.id, at % len(position)) for at, cpu in enumerate(source.cpus)], np.intp)
+    twins = counterparts(source, target)
+    carried: Rows = cpus[rows[:, [column.get(twins.get(task.name, ""), 0) for task in target.tasks]]]
+    return carried
+
+
+def carried_winner(experience: Experience, space: Space) -> Rows:
+    """The assignment that the neighbour ended on, if there is one and it is allowed here."""
+    old = experience.scenario.problem
+    ended_on = [experience.assignment] if experience.assignment else []
+    rows = carried_rows(Space(old).rows(ended_on), old, space.problem)
+    return rows[space.allows(rows)]
+
+
+def _part(task: Task) -> tuple[object, ...]:
+    return task.kind, task.role, task.deadline_us is not None
