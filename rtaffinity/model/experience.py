@@ -25,7 +25,8 @@ class Scenario:
     load: Load
 
     def outline(self) -> "Outline":
-        return Outline(self.hardware, _shape(self.problem), self.load, hash(_setup(self.problem)))
+        setup = _setup(self.problem), frozenset(self.hardware.items())
+        return Outline(self.hardware, _shape(self.problem), self.load, hash(setup))
 
     def distance(self, other: "Scenario") -> float:
         return self.outline().distance(other.outline())

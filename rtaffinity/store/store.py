@@ -1,0 +1,170 @@
+"""What is kept of each search, and how it is found again."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from sqlite3 import Connection
+
+from rtaffinity.errors import Error
+from rtaffinity.model.experience import Experience, Neighbour, Outline, Scenario
+from rtaffinity.model.trial import Trial
+from rtaffinity.store import records
+from rtaffinity.store.database import Damage, Database
+
+FILE_NAME = "policies.db"
+MAX_EXPERIENCES = 128
+MAX_TRIALS = 256  # Of one scenario; the latest are kept.
+MAX_BYTES = 16 * 2**20
+VERIFY_EVERY_S = 3600.0  # Verifying more often than this is not worth a write to flash.
+
+_NEXT_EVENT = "(SELECT coalesce(max(used), 0) + 1 FROM scenario)"
+
+
+class Store:
+    """Any method raises Unavailable if the disk or a lock is in the way, or a later release wrote the file.
+
+    A damaged file raises nothing: it is set aside with one call of `warn`, and the store is then empty.
+    """
+
+    def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
+        self._database = Database(path, warn)
+        self._outlines: dict[bytes, Outline] = {}
+
+    def nearest(self, scenario: Scenario, count: int = 3) -> list[Neighbour]:
+        """The nearest first. The same scenario is nearer than any with other tasks or CPUs."""
+
+        def find(db: Connection) -> list[Neighbour]:
+            return [Neighbour(distance, _load(db, id)) for distance, id in self._ranked(db, scenario)[:count]]
+
+        return self._database.read(find, [])
+
+    def save(self, experience: Experience) -> int:
+        """Store it in place of the same scenario's earlier result, whose trials stay. Returns its id."""
+
+        def put(db: Connection) -> int:
+            earlier = [_load(db, id) for _, id in self._ranked(db, experience.scenario)[:1]]
+            same = next((old for old in earlier if old.scenario.same_as(experience.scenario)), None)
+            id = _put(db, _merged(same or Experience(experience.scenario), experience))
+            _evict(db, id)
+            return id
+
+        return self._database.write(put)
+
+    def get(self, id: int) -> Experience | None:
+        return self._first("id = ?", id) if id.bit_length() < 64 else None
+
+    def latest(self) -> Experience | None:
+        """The one saved last."""
+        return self._first("true")
+
+    def accepted(self) -> Experience | None:
+        """The one marked as accepted last."""
+        return self._first("accepted")
+
+    def ids(self) -> list[int]:
+        """The one saved last comes first."""
+        query = "SELECT id FROM scenario ORDER BY saved DESC"
+        return self._database.read(lambda db: [id for (id,) in db.execute(query)], [])
+
+    def __iter__(self) -> Iterator[Experience]:
+        """In the order of `ids`, loading one at a time."""
+        return filter(None, map(self.get, self.ids()))
+
+    def mark_accepted(self, id: int | None) -> None:
+        """Its placement is the one in force, so it is never dropped for room. None marks none."""
+        self._update("accepted = (id IS :id)", "accepted != (id IS :id)", id=id)
+
+    def mark_verified(self, id: int, time_s: float) -> None:
+        """Its assignment was seen to meet its deadlines again."""
+        stale = f"id = :id AND (verified_s IS NULL OR abs(:time_s - verified_s) >= {VERIFY_EVERY_S})"
+        self._update(f"verified_s = :time_s, used = {_NEXT_EVENT}", stale, id=id, time_s=time_s)
+
+    def _first(self, condition: str, *values: int) -> Experience | None:
+        def find(db: Connection) -> Experience | None:
+            row = db.execute(
+                f"SELECT id FROM scenario WHERE {condition} ORDER BY saved DESC", values
+            ).fetchone()
+            return _load(db, row[0]) if row else None
+
+        return self._database.read(find, None)
+
+    def _update(self, change: str, condition: str, **values: float | None) -> None:
+        due = f"SELECT 1 FROM scenario WHERE {condition}"
+        if self._database.read(lambda db: db.execute(due, values).fetchone(), None):
+            self._database.write(
+                lambda db: db.execute(f"UPDATE scenario SET {change} WHERE {condition}", values)
+            )
+
+    def _ranked(self, db: Connection, scenario: Scenario) -> list[tuple[float, int]]:
+        rows = db.execute("SELECT id, body FROM scenario ORDER BY used DESC").fetchall()
+        with _unpacking():
+            self._outlines = {
+                body: self._outlines.get(body) or records.unpack_scenario(body).outline() for _, body in rows
+            }
+        outline = scenario.outline()
+        return sorted(
+            ((outline.distance(self._outlines[body]), id) for id, body in rows), key=lambda row: row[0]
+        )
+
+
+@contextmanager
+def _unpacking() -> Iterator[None]:
+    try:
+        yield
+    except records.FAULTS as error:
+        raise Damage("a record cannot be read") from error
+
+
+def _load(db: Connection, id: int) -> Experience:
+    query = (
+        "SELECT scenario.body, findings.body, verified_s FROM scenario JOIN findings USING (id) WHERE id = ?"
+    )
+    row = db.execute(query, (id,)).fetchone()
+    with _unpacking():
+        scenario, findings, verified_s = row
+        experience = records.unpack_findings(findings, records.unpack_scenario(scenario))
+        return replace(experience, id=id, verified_s=verified_s and float(verified_s))
+
+
+def _merged(old: Experience, new: Experience) -> Experience:
+    by_assignment: dict[frozenset[tuple[str, int]], Trial] = {}
+    for trial in reversed((*old.trials, *new.trials)):
+        by_assignment.setdefault(frozenset(trial.assignment.items()), trial)
+    new = replace(new, id=old.id, trials=tuple(reversed(by_assignment.values()))[-MAX_TRIALS:])
+    if new.assignment is None and new.policy is None and old.assignment is not None:
+        # The search found nothing better, so the earlier answer is still the best known.
+        return replace(old, trials=new.trials, met=old.met and new.met)
+    return new
+
+
+def _put(db: Connection, experience: Experience) -> int:
+    scenario, findings = records.pack_scenario(experience.scenario), records.pack_findings(experience)
+    if len(scenario) + len(findings) > MAX_BYTES // 4:
+        raise Error(f"cannot store the search: its record is larger than {MAX_BYTES // 4} bytes")
+    cursor = db.execute(
+        f"""INSERT INTO scenario (id, saved, used, verified_s, body)
+        VALUES (?, {_NEXT_EVENT}, {_NEXT_EVENT}, ?, ?)
+        ON CONFLICT (id) DO UPDATE SET
+        saved = excluded.saved, used = excluded.used,
+        verified_s = excluded.verified_s, body = excluded.body""",
+        (experience.id, experience.verified_s, scenario),
+    )
+    id = experience.id or cursor.lastrowid or 0
+    db.execute("REPLACE INTO findings (id, body) VALUES (?, ?)", (id, findings))
+    return id
+
+
+def _evict(db: Connection, kept: int) -> None:
+    """Drop what has gone unused for longest, until the rest is within the limits."""
+    rows = db.execute(
+        """SELECT id, length(scenario.body) + length(findings.body) FROM scenario JOIN findings USING (id)
+        ORDER BY id = ? DESC, accepted DESC, used DESC""",
+        (kept,),
+    ).fetchall()
+    total = 0
+    for place, (id, size) in enumerate(rows):
+        total += size or 0
+        if place >= MAX_EXPERIENCES or total > MAX_BYTES:
+            db.execute("DELETE FROM scenario WHERE id = ?", (id,))
+            db.execute("DELETE FROM findings WHERE id = ?", (id,))
