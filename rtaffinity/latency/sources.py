@@ -1,6 +1,8 @@
 """All the latency sources of a configuration, behind one object for the loop to read."""
 
+import os
 import socket
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -8,12 +10,16 @@ from typing import Self
 
 from rtaffinity.config.values import Source, SystemTest, TaskConfig
 from rtaffinity.latency.inbox import Inbox
+from rtaffinity.latency.refusal import realtime_refusal
 from rtaffinity.latency.reported import INTERVAL_S, Reported
 from rtaffinity.latency.system_test import SystemTestRunner
+from rtaffinity.latency.trace.tracer import Tracer
 from rtaffinity.model.batch import Batch
 from rtaffinity.model.members import Members
 
 SOCKET_NAME = "latency.sock"
+_TRACED = (Source.WAKEUP, Source.RESPONSE)
+_SILENT_AFTER_S = 2.0
 
 
 class Sources:
@@ -35,6 +41,8 @@ class Sources:
         self._inherited = inherited
         self._members: Mapping[str, Members] = {}
         self._reported: Reported | None = None
+        self._tracer: Tracer | None = None
+        self._heard_s = dict.fromkeys(self._tasks, time.monotonic())
         self._tests: dict[str, SystemTestRunner] = {}
 
     def __enter__(self) -> Self:
@@ -42,6 +50,8 @@ class Sources:
             if reporting := [name for name, task in self._tasks.items() if task.latency is Source.REPORTED]:
                 inbox = Inbox(self._run_dir / SOCKET_NAME, self._inherited, cleanup)
                 self._reported = Reported(reporting, inbox, self._owners)
+            if traced := [task for task in self._tasks.values() if task.latency in _TRACED]:
+                self._tracer = cleanup.enter_context(closing(Tracer(traced)))
             for name, task in self._tasks.items():
                 if isinstance(task.latency, SystemTest):
                     self._tests[name] = cleanup.enter_context(closing(SystemTestRunner(name, task.latency)))
@@ -68,13 +78,18 @@ class Sources:
     def follow(self, members: Mapping[str, Members]) -> None:
         """Say which threads each task has now."""
         self._members = members
+        if self._tracer:
+            self._tracer.follow(members)
 
     def read(self) -> dict[str, Batch]:
         """What is new, for the tasks that have anything. Never blocks."""
         batches = self._reported.read() if self._reported else {}
+        if self._tracer:
+            batches |= self._tracer.read()
         for name, test in self._tests.items():
             if batch := test.read():
                 batches[name] = batch
+        self._heard_s.update(dict.fromkeys(batches, time.monotonic()))
         return batches
 
     def start_window(self, seconds: float) -> None:
@@ -90,8 +105,25 @@ class Sources:
     def failures(self) -> dict[str, str]:
         """Why a task has no samples, where that is known."""
         reasons = dict(self._reported.failures) if self._reported else {}
-        return reasons | {name: test.failure for name, test in self._tests.items() if test.failure}
+        if self._tracer:
+            reasons |= self._tracer.failures()
+        reasons |= {name: test.failure for name, test in self._tests.items() if test.failure}
+        for name in self._tasks:
+            if refusal := self._refusal(name):
+                reasons[name] = f"{reasons[name]}; {refusal}" if name in reasons else refusal
+        return reasons
 
     def period_us(self, task: str) -> float | None:
         """The task's period, given or detected."""
-        return self._tasks[task].period_us if task in self._tasks else None
+        config = self._tasks.get(task)
+        if config and self._tracer and config.latency in _TRACED:
+            return self._tracer.period_us(task)
+        return config.period_us if config else None
+
+    def _refusal(self, task: str) -> str | None:
+        if task in self._tests:
+            return realtime_refusal(os.getpid()) if self._tests[task].failure else None
+        members = self._members.get(task)
+        if not members or not members.threads or time.monotonic() - self._heard_s[task] < _SILENT_AFTER_S:
+            return None
+        return realtime_refusal(min(members.pids))

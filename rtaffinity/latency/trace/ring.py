@@ -1,0 +1,109 @@
+"""A perf ring buffer for one tracepoint on one CPU. The kernel frees it however this process ends.
+
+With one tracepoint to a ring all records have one size, so NumPy can read them as an array.
+"""
+
+import errno
+import fcntl
+import mmap
+import os
+import struct
+import sys
+import threading
+import time
+
+from rtaffinity.latency import libc
+
+TIME_OFFSET = 8
+RAW_OFFSET = 20
+"""Where a record holds its time, and the tracepoint's fields."""
+
+_PERF_EVENT_OPEN = {
+    ("x86_64", 64): 298,
+    ("x86_64", 32): 336,
+    ("i686", 32): 336,
+    ("aarch64", 64): 241,
+    ("aarch64", 32): 364,
+    ("armv7l", 32): 364,
+    ("armv8l", 32): 364,
+    ("riscv64", 64): 241,
+    ("loongarch64", 64): 241,
+}
+_WORD_BITS = sys.maxsize.bit_length() + 1
+_TYPE_TRACEPOINT = 2
+_SAMPLE_TIME, _SAMPLE_RAW = 1 << 2, 1 << 10
+_DISABLED, _WATERMARK, _USE_CLOCKID = 1 << 0, 1 << 14, 1 << 25
+_FD_CLOEXEC = 8
+_IOC_ENABLE, _IOC_SET_FILTER = 0x2400, 0x40002406 | _WORD_BITS // 8 << 16
+_RECORD_SAMPLE = 9
+_ATTRIBUTES = struct.Struct("=IIQQQQQI40xi")  # struct perf_event_attr, up to clockid.
+_HEADER = struct.Struct("=I2xH")
+_HEAD, _TAIL = 1024 // 8, 1032 // 8
+_LARGEST_RECORD = 256
+_FENCE = threading.Lock()
+
+
+class Overflow(Exception):
+    """The ring was full, and the kernel has dropped events."""
+
+
+class Ring:
+    def __init__(self, tracepoint_id: int, cpu: int, condition: str, size: int) -> None:
+        """`size` is a power of two. Raises OSError."""
+        self.size = max(size, mmap.PAGESIZE)
+        self.record_size = 0
+        if not (number := _PERF_EVENT_OPEN.get((os.uname().machine, _WORD_BITS))):
+            raise OSError(errno.ENOSYS, f"not supported on {os.uname().machine}")
+        attributes = _ATTRIBUTES.pack(
+            _TYPE_TRACEPOINT,
+            _ATTRIBUTES.size,
+            tracepoint_id,
+            1,  # Every event is a sample.
+            _SAMPLE_TIME | _SAMPLE_RAW,
+            0,
+            _DISABLED | _WATERMARK | _USE_CLOCKID,
+            self.size,  # Waking a reader interrupts the traced CPU, so do it as seldom as can be.
+            time.CLOCK_MONOTONIC,
+        )
+        descriptor = libc.call("syscall", number, attributes, -1, cpu, -1, _FD_CLOEXEC)
+        try:
+            # As bytes, the argument would be limited to 1024 of them.
+            fcntl.ioctl(descriptor, _IOC_SET_FILTER, bytearray(condition.encode() + b"\0"))
+            self._memory = mmap.mmap(descriptor, mmap.PAGESIZE + self.size)
+            fcntl.ioctl(descriptor, _IOC_ENABLE)
+        finally:
+            os.close(descriptor)  # The mapping keeps the event.
+        self._control = memoryview(self._memory).cast("Q")
+        self._tail = 0
+
+    def take(self) -> bytes:
+        """The records since the last call. Raises Overflow, and drops them, if there is a gap after them."""
+        head = self._control[_HEAD]
+        if head == self._tail:
+            return b""
+        _fence()
+        length, start = head - self._tail, mmap.PAGESIZE + self._tail % self.size
+        records = self._memory[start : start + length]
+        records += self._memory[mmap.PAGESIZE : mmap.PAGESIZE + length - len(records)]
+        _fence()
+        # The kernel notes a loss only when it can write again, which may be never.
+        full = self._control[_HEAD] - self._tail > self.size - _LARGEST_RECORD
+        self._control[_TAIL] = self._tail = head
+        kind, size = _HEADER.unpack_from(records)
+        kinds = records[::size]  # The low byte of each type.
+        if full or kind != _RECORD_SAMPLE or length % size or kinds.count(_RECORD_SAMPLE) != len(kinds):
+            raise Overflow
+        self.record_size = size
+        return records
+
+    def close(self) -> None:
+        self._control.release()
+        self._memory.close()
+
+
+def _fence() -> None:
+    """Python has no memory barrier, which ARM needs here. A release and then an acquire make one."""
+    with _FENCE:
+        pass
+    with _FENCE:
+        pass

@@ -1,0 +1,68 @@
+"""The tracepoints' ids and record layouts, which differ between kernels, and filters for them."""
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from rtaffinity.latency import libc
+
+_TRACEFS = Path("/sys/kernel/tracing")
+_FSOPEN, _FSCONFIG, _FSMOUNT = 430, 431, 432  # The same on every architecture that we trace on.
+_CLOEXEC, _CREATE = 1, 6
+_FIELD = re.compile(r"field:.*?(\w+);\s*offset:(\d+);\s*size:([1248]);")
+_MAX_RANGES = 32  # A filter must fit a page, and every context switch on the machine pays for its length.
+
+
+@dataclass(frozen=True)
+class Tracepoint:
+    id: int
+    fields: dict[str, tuple[int, int]]
+    """The offset and size of each number in a record."""
+
+
+def read_tracepoints(*names: str) -> list[Tracepoint]:
+    """Names are such as `sched/sched_switch`. Raises OSError."""
+    with _tracefs() as root:
+        texts = []
+        for name in names:
+            with open(f"events/{name}/format", opener=partial(os.open, dir_fd=root)) as file:
+                texts.append(file.read())
+    return [parse_format(text) for text in texts]
+
+
+def parse_format(text: str) -> Tracepoint:
+    fields = {name: (int(offset), int(size)) for name, offset, size in _FIELD.findall(text)}
+    return Tracepoint(int(text.partition("ID:")[2].split()[0]), fields)
+
+
+def cover(tids: Collection[int]) -> list[range]:
+    """Few ranges that hold all the ids, and as few others as can be."""
+    ids = sorted(tids)
+    gaps = [i for i in range(1, len(ids)) if ids[i] - ids[i - 1] > 1]
+    cuts = sorted(sorted(gaps, key=lambda i: ids[i - 1] - ids[i])[: _MAX_RANGES - 1])
+    return [range(ids[a], ids[b - 1] + 1) for a, b in zip([0, *cuts], [*cuts, len(ids)], strict=True) if ids]
+
+
+def among(field: str, ranges: list[range]) -> str:
+    """A filter expression."""
+    tests = (f"{field}=={r[0]}" if len(r) == 1 else f"({field}>={r[0]}&&{field}<={r[-1]})" for r in ranges)
+    return f"({'||'.join(tests) or f'{field}<0'})"
+
+
+@contextmanager
+def _tracefs() -> Iterator[int]:
+    """The mounted tracefs, or else a mount that is attached nowhere and ends with its descriptor."""
+    with ExitStack() as cleanup:
+        if (_TRACEFS / "events").is_dir():
+            root = os.open(_TRACEFS, os.O_PATH)
+        else:
+            context = libc.call("syscall", _FSOPEN, b"tracefs", _CLOEXEC)
+            cleanup.callback(os.close, context)
+            libc.call("syscall", _FSCONFIG, context, _CREATE, None, None, 0)
+            root = libc.call("syscall", _FSMOUNT, context, _CLOEXEC, 0)
+        cleanup.callback(os.close, root)
+        yield root
