@@ -1,0 +1,168 @@
+"""Protects the masks of threads that are not ours.
+
+Before Linux 6.2, on cgroup v2, a thread's mask becomes its whole cpuset when the controller is turned on or
+off above it. While the controller is on, the same happens when a CPU comes or goes, and to each service as it
+starts, which spills it onto isolated CPUs. As long as we are a reason for it to be on, we repair all that.
+"""
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+
+from rtaffinity.placement.cgroups import Hierarchy, ancestors
+from rtaffinity.placement.kernel import (
+    CPU_DIR,
+    Mask,
+    get_mask,
+    list_ids,
+    now_ticks,
+    online_cpus,
+    possible_cpus,
+    read_birth,
+    runs,
+)
+from rtaffinity.placement.record import BystanderEntry, Record
+
+_SURVEY_CPU_SHARE = 0.005
+_SURVEY_INTERVAL_S = (1.0, 10.0)
+_AFTERSHOCK_S = 3.0
+"""The kernel updates cpusets a little after a CPU has come or gone."""
+
+
+def kernel_wipes_masks() -> bool:
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (6, 2)
+
+
+class Bystanders:
+    def __init__(self, record: Record, hierarchy: Hierarchy | None, save: Callable[[], None]) -> None:
+        self._record = record
+        self._hierarchy = hierarchy if hierarchy and hierarchy.version == 2 and kernel_wipes_masks() else None
+        self._save = save
+        self._inodes: dict[int, int] = {}
+        self._survey_due = 0.0
+        self._shaken_until = 0.0
+
+    @property
+    def at_risk(self) -> bool:
+        return bool(self._hierarchy and (self._record.cpusets or self._record.controllers))
+
+    @contextmanager
+    def shielded(self) -> Iterator[None]:
+        """Put this around a step that may turn the controller on or off."""
+        if not self._hierarchy:
+            yield
+            return
+        entry = self._record.bystanders
+        self._survey()
+        entry.exposed = True
+        self._save()
+        try:
+            yield
+        finally:
+            self._repair(spare_ours=False)
+            entry.exposed = False
+            entry.landmarks = self._landmarks()
+
+    def tend(self, at_once: bool = False) -> bool:
+        """Repair what was wiped since the last call, and learn new masks. True if the record changed."""
+        entry = self._record.bystanders
+        if not self.at_risk:
+            if entry.surveyed_ticks:
+                self._record.bystanders = BystanderEntry()
+            return False
+        before, landmarks = (entry.masks, entry.landmarks), self._landmarks()
+        if landmarks != entry.landmarks or entry.exposed:
+            self._shaken_until = time.monotonic() + _AFTERSHOCK_S
+        if time.monotonic() < self._shaken_until:
+            self._repair(spare_ours=True)
+        entry.landmarks, entry.exposed = landmarks, False
+        if at_once or time.monotonic() >= self._survey_due:
+            self._survey()
+        return before != (entry.masks, entry.landmarks)
+
+    def note(self, tid: int, start_ticks: int, mask: Mask) -> None:
+        """A thread that we have given back is a bystander from now on."""
+        if self.at_risk:
+            self._record.bystanders.masks[tid] = (start_ticks, mask)
+
+    def _landmarks(self) -> list[int]:
+        """The kernel makes these files anew when a CPU returns or the controller is turned on."""
+        assert self._hierarchy
+        cgroups = sorted({path for cgroup in self._record.cpusets for path in ancestors(cgroup)[1:]})
+        paths = [CPU_DIR / f"cpu{cpu}/topology" for cpu in sorted(possible_cpus())]
+        paths += [self._hierarchy.folder(cgroup) / "cpuset.cpus" for cgroup in cgroups]
+        inodes = []
+        for path in paths:
+            with suppress(OSError):
+                inodes.append(path.stat().st_ino)
+        return inodes
+
+    def _survey(self) -> None:
+        entry = self._record.bystanders
+        started_cpu_s, started_ticks, landmarks = time.thread_time(), now_ticks(), self._landmarks()
+        online, masks, inodes = online_cpus(), {}, {}
+        wipe_suspected = time.monotonic() < self._shaken_until
+        if entry.surveyed_ticks and (usual := get_mask(1)) and usual != online:
+            self._narrow_newborn({1: usual})
+        for tid, inode, _ in _all_threads():
+            mask, known = get_mask(tid), entry.masks.get(tid)
+            if known and inode != self._inodes.get(tid) and not runs(tid, known[0]):
+                known = None
+            # A pin is remembered through the time that its CPUs are offline.
+            if known and (known[1] & online in (mask, frozenset()) or (wipe_suspected and mask == online)):
+                masks[tid] = known
+            elif mask and mask != online and (birth := read_birth(tid)) and not birth.is_kernel:
+                masks[tid] = (birth.start_ticks, mask)
+            inodes[tid] = inode
+        if landmarks == self._landmarks() or not entry.surveyed_ticks:
+            entry.masks, entry.surveyed_ticks, self._inodes = masks, started_ticks, inodes
+        shortest_s, longest_s = _SURVEY_INTERVAL_S
+        pause_s = (time.thread_time() - started_cpu_s) / _SURVEY_CPU_SHARE
+        self._survey_due = time.monotonic() + min(max(pause_s, shortest_s), longest_s)
+
+    def _repair(self, spare_ours: bool) -> None:
+        assert self._hierarchy
+        ours = self._ours() if spare_ours else set()
+        room, repaired = cache(self._hierarchy.effective_cpus), {}
+        for tid, (start_ticks, mask) in self._record.bystanders.masks.items():
+            found = get_mask(tid)
+            if tid in ours or not found or found <= mask or not runs(tid, start_ticks):
+                continue
+            if (cgroup := self._hierarchy.cgroup_of(tid)) and found == room(cgroup):
+                with suppress(OSError):  # It has ended, or none of its CPUs is within reach.
+                    os.sched_setaffinity(tid, mask)
+                    repaired[tid] = mask
+        if repaired:
+            self._narrow_newborn(repaired)
+
+    def _narrow_newborn(self, makers: dict[int, Mask]) -> None:
+        """Give threads born with a wiped mask since the last survey the mask of the one that made them."""
+        online, ours, born = online_cpus(), self._ours(), []
+        for tid, inode, pid in _all_threads():
+            if inode != self._inodes.get(tid) and tid not in ours and get_mask(tid) == online:
+                birth = read_birth(tid)
+                if (
+                    birth
+                    and not birth.is_kernel
+                    and birth.start_ticks >= self._record.bystanders.surveyed_ticks
+                ):
+                    born.append((birth.start_ticks, tid, birth.parent if tid == pid else pid))
+        for start_ticks, tid, maker in sorted(born):
+            if maker in makers:
+                with suppress(OSError):
+                    os.sched_setaffinity(tid, makers[maker])
+                    makers[tid] = makers[maker]
+                    self._record.bystanders.masks[tid] = (start_ticks, makers[maker])
+
+    def _ours(self) -> set[int]:
+        processes = self._record.processes.values()
+        return {tid for process in processes for tid, thread in process.threads.items() if thread.given}
+
+
+def _all_threads() -> Iterator[tuple[int, int, int]]:
+    for pid in list_ids("/proc"):
+        for tid, inode in list_ids(f"/proc/{pid}/task").items():
+            yield tid, inode, pid

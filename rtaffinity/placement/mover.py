@@ -1,0 +1,293 @@
+"""Brings Linux in line with a placement: record, write, read back, tidy up.
+
+Every step can be repeated, so going back after a failure or a kill is one more `converge`.
+"""
+
+import errno
+import os
+import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import astuple, dataclass, field
+from enum import Enum, auto
+
+from rtaffinity.errors import Error
+from rtaffinity.model.problem import Placement
+from rtaffinity.placement import irqs
+from rtaffinity.placement.bystanders import Bystanders
+from rtaffinity.placement.census import Census, bequests_of
+from rtaffinity.placement.cgroups import Hierarchy, ancestors
+from rtaffinity.placement.journal import Journal
+from rtaffinity.placement.kernel import Mask, format_mask, get_mask, possible_cpus, runs
+from rtaffinity.placement.plan import Plan, Planner
+from rtaffinity.placement.record import Record, ThreadEntry
+from rtaffinity.placement.sites import unit_name
+from rtaffinity.placement.units import Systemd
+
+_MOST_ROUNDS = 8
+"""A thread born during a round may have the old mask. Rounds go on until one finds nothing to do."""
+
+
+class Manner(Enum):
+    TRIAL = auto()
+    """Write everything, and stop at the first failure."""
+    UNDO = auto()
+    """Write everything, and go on after a failure, even that of the record."""
+    FOLLOW = auto()
+    """Write only what is new, so as not to race a rival, and go on after a failure."""
+
+
+@dataclass
+class Released:
+    """What was given back."""
+
+    threads: int = 0
+    cpusets: int = 0
+    units: list[str] = field(default_factory=list)
+    irqs: list[int] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def __add__(self, other: "Released") -> "Released":
+        return Released(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
+
+    def __str__(self) -> str:
+        counts = {
+            "thread": self.threads,
+            "cpuset": self.cpusets,
+            "unit": len(self.units),
+            "IRQ": len(self.irqs),
+        }
+        parts = [f"{count} {noun}{'s' * (count > 1)}" for noun, count in counts.items() if count]
+        return "; ".join([f"released {', '.join(parts)}" if parts else "nothing to release", *self.notes])
+
+
+@dataclass
+class Outcome:
+    released: Released = field(default_factory=Released)
+    pids: set[int] = field(default_factory=set)
+    """The processes that were looked at."""
+    obstacles: list[str] = field(default_factory=list)
+    """Why some threads cannot have their task's CPUs. They have their originals."""
+    failures: list[str] = field(default_factory=list)
+
+
+class Mover:
+    def __init__(
+        self, record: Record, journal: Journal, hierarchy: Hierarchy | None, masks_only: bool
+    ) -> None:
+        self.census = Census(record, hierarchy)
+        self.bystanders = Bystanders(record, hierarchy, self._save_ahead)
+        self._record = record
+        self._journal = journal
+        self._hierarchy = hierarchy
+        self._systemd = Systemd()
+        self._planner = Planner(record, hierarchy, self.census, self._systemd, masks_only)
+        self._manner = Manner.TRIAL
+        self._outcome = Outcome()
+
+    def save(self) -> None:
+        try:
+            self._journal.save(self._record)
+        except OSError as error:
+            raise Error(
+                f"cannot write the undo record {self._journal.path}: {error.strerror}",
+                "make that folder writable, with room to spare",
+            ) from error
+
+    def converge(self, placement: Placement, pids: set[int], manner: Manner) -> Outcome:
+        """Place or give back these processes, which the census has just counted, and all interrupts."""
+        self._manner, self._outcome = manner, Outcome()
+        self._record.settled = False
+        try:
+            for index in range(_MOST_ROUNDS):
+                if neighbours := self._in_our_units() - pids:
+                    pids = pids | self.census.refresh(neighbours)
+                plan = self._planner.plan(placement, pids, insist=index == 0 and manner is not Manner.FOLLOW)
+                if plan.obstacles and manner is Manner.TRIAL:
+                    raise Error(plan.obstacles[0], "keep the task's `cpus` within those")
+                self._outcome.obstacles = plan.obstacles
+                if not plan:
+                    break
+                self._save_ahead()
+                self._carry_out(plan)
+                if self._outcome.failures:
+                    break
+                pids = self.census.refresh(pids)
+            if not self._outcome.failures:
+                self._tidy_up(pids)
+        finally:
+            self._systemd.close()
+        self._outcome.pids = pids
+        return self._outcome
+
+    def _in_our_units(self) -> set[int]:
+        """Whether a unit is kept or given back concerns all its processes."""
+        units = [cgroup for cgroup, entry in self._record.cpusets.items() if entry.unit]
+        return set().union(*map(self._hierarchy.pids, units)) if self._hierarchy else set()
+
+    def _save_ahead(self) -> None:
+        with suppress(Error) if self._manner is Manner.UNDO else nullcontext():
+            self.save()
+
+    @contextmanager
+    def _step(self, act: str) -> Iterator[None]:
+        try:
+            yield
+        except ProcessLookupError:
+            pass
+        except (OSError, Error) as error:
+            self._fail(act, error)
+
+    def _fail(self, act: str, error: OSError | Error) -> None:
+        if isinstance(error, OSError):
+            failure = Error(f"cannot {act}: {error.strerror}")
+        elif isinstance(error, irqs.ImmovableIrq):
+            failure = error
+        else:
+            failure = Error(f"cannot {act}: {error.message}", error.remedy)
+        if self._manner is Manner.TRIAL:
+            raise failure from None
+        self._outcome.failures.append(str(failure))
+
+    def _carry_out(self, plan: Plan) -> None:
+        # Interrupts go first: they are the likeliest to refuse.
+        for irq, cpus in plan.irqs.items():
+            self._move_irq(irq, cpus)
+        if self._hierarchy:
+            self._write_cpusets(self._hierarchy, plan)
+        # A cpuset must be left before a mask outside it can be set, and may have reset masks inside it.
+        possible = possible_cpus()
+        failed_before = bool(self._outcome.failures)
+        for tid, thread in plan.restore.items():
+            self._restore(tid, thread, possible, for_good=not failed_before)
+        for tid, thread in plan.place.items():
+            self._place(tid, thread)
+
+    def _move_irq(self, irq: int, cpus: Mask | None) -> None:
+        entry = self._record.irqs[irq]
+        with self._step(f"put IRQ {irq} on CPUs {format_mask(cpus or entry.original)}"):
+            if irqs.affinity(irq) not in (cpus or entry.original, None):
+                try:
+                    irqs.move(irq, cpus or entry.original, entry.task)
+                except irqs.ImmovableIrq:
+                    if irqs.affinity(irq) == entry.original:
+                        entry.task = entry.given = None
+                    raise
+            if cpus is None:
+                entry.given = None
+                self._outcome.released.irqs.append(irq)
+
+    def _write_cpusets(self, hierarchy: Hierarchy, plan: Plan) -> None:
+        entries = {cgroup: self._record.cpusets[cgroup] for cgroup in plan.cpusets}
+        if leaving := {cgroup: e.unit for cgroup, e in entries.items() if e.unit and e.given is None}:
+            with self.bystanders.shielded():
+                for cgroup, unit in leaving.items():
+                    with self._step(f"give {unit_name(cgroup)} its own AllowedCPUs back"):
+                        self._systemd.give_back(unit_name(cgroup), unit)
+        for cgroup, entry in entries.items():
+            if entry.given is None:
+                continue
+            target = unit_name(cgroup) if entry.unit else f"cpuset {cgroup}"
+            with self._step(f"put {target} of task {entry.task} on CPUs {format_mask(entry.given)}"):
+                with nullcontext() if hierarchy.has_controller(cgroup) else self.bystanders.shielded():
+                    if entry.unit:
+                        self._systemd.confine(target, entry.unit, entry.given)
+                    else:
+                        hierarchy.create(cgroup)
+                        for parent in hierarchy.lacking_controller(posixpath.dirname(cgroup)):
+                            hierarchy.enable(parent)
+                        hierarchy.set_cpus(cgroup, entry.given)
+                if (
+                    hierarchy.folder(cgroup).exists()
+                    and (found := hierarchy.effective_cpus(cgroup)) != entry.given
+                ):
+                    raise Error(f"the kernel gave it CPUs {format_mask(found)}")
+        for pid, cpuset in plan.moves.items():
+            with self._step(
+                f"move process {pid} {f'into cpuset {cpuset}' if cpuset else 'out of our cpuset'}"
+            ):
+                now_in = hierarchy.cgroup_of(next(iter(self._record.processes[pid].threads)))
+                if now_in:
+                    hierarchy.move(pid, cpuset or hierarchy.home(now_in))
+
+    def _place(self, tid: int, thread: ThreadEntry) -> None:
+        assert thread.given
+        try:
+            os.sched_setaffinity(tid, thread.given)
+            if (found := get_mask(tid)) != thread.given and found:
+                raise Error(f"the kernel gave it CPUs {format_mask(found)}")
+        except (OSError, Error) as error:
+            # One newcomer that refuses must not hold up the others. It shows as drift.
+            if self._manner is not Manner.FOLLOW and runs(tid, thread.start_ticks):
+                self._fail(
+                    f"put thread {tid} of task {thread.task} on CPUs {format_mask(thread.given)}", error
+                )
+
+    def _restore(self, tid: int, thread: ThreadEntry, possible: Mask, for_good: bool) -> None:
+        """Not `for_good` if its cpuset may still be ours, and so cut the mask."""
+        cpus, pinned = thread.original
+        try:
+            try:
+                os.sched_setaffinity(tid, cpus if pinned else possible)
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+                os.sched_setaffinity(tid, possible)
+        except OSError as error:
+            # EBUSY: it has turned to SCHED_DEADLINE, and so cannot be narrowed any more.
+            if error.errno != errno.EBUSY and get_mask(tid) != cpus and runs(tid, thread.start_ticks):
+                self._fail(f"give thread {tid} its CPUs {format_mask(cpus)} back", error)
+                return
+        if not for_good:
+            return
+        thread.given = None
+        self.bystanders.note(tid, thread.start_ticks, cpus if pinned else possible)
+        if found := get_mask(tid):
+            self._outcome.released.threads += 1
+            if pinned and found != cpus:
+                self._outcome.released.notes.append(
+                    f"thread {tid} had CPUs {format_mask(cpus)} but can now have only {format_mask(found)}"
+                )
+
+    def _tidy_up(self, pids: set[int]) -> None:
+        record = self._record
+        if self._hierarchy:
+            self._remove_cpusets(self._hierarchy)
+        if self._outcome.failures:
+            return
+        tasks = {*(record.accepted or ()), *(record.trial or ())}
+        for cpuset in record.cpusets.values():
+            masks = (cpuset.given, (record.in_force or {}).get(cpuset.task))
+            cpuset.bequests = {mask: cpuset.default for mask in masks if mask}
+        for pid in pids & record.processes.keys():
+            process = record.processes[pid]
+            if any(thread.given or thread.task in tasks for thread in process.threads.values()):
+                shared = record.cpusets[process.cpuset].bequests if process.cpuset in record.cpusets else {}
+                process.bequests = shared | bequests_of(pid, process)
+            else:
+                self.census.forget(pid)
+        record.irqs = {irq: entry for irq, entry in record.irqs.items() if entry.given or entry.task in tasks}
+        record.settled = True
+
+    def _remove_cpusets(self, hierarchy: Hierarchy) -> None:
+        record, released = self._record, self._outcome.released
+        leaving = {cgroup: entry for cgroup, entry in record.cpusets.items() if entry.given is None}
+        for cgroup in (cgroup for cgroup, entry in leaving.items() if not entry.unit):
+            with self._step(f"remove cpuset {cgroup}"):
+                hierarchy.remove(cgroup)
+                del record.cpusets[cgroup]
+                released.cpusets += 1
+        if units := [cgroup for cgroup, entry in leaving.items() if entry.unit]:
+            with self._step("have systemd reload its units"):
+                with self.bystanders.shielded():
+                    self._systemd.reload()
+                for cgroup in units:
+                    del record.cpusets[cgroup]
+                    released.units.append(unit_name(cgroup))
+        needed = {path for cgroup in record.cpusets for path in ancestors(cgroup)}
+        if unneeded := [cgroup for cgroup in reversed(record.controllers) if cgroup not in needed]:
+            with self._step("turn the cpuset controller off again"):
+                with self.bystanders.shielded():
+                    for cgroup in unneeded:
+                        hierarchy.disable(cgroup)
+                record.controllers = [cgroup for cgroup in record.controllers if cgroup in needed]

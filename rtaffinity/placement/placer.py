@@ -1,0 +1,259 @@
+"""The one writer of placements."""
+
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from rtaffinity.errors import Error
+from rtaffinity.model.members import Members
+from rtaffinity.model.problem import Placement
+from rtaffinity.placement.drift import Drift, find_drift
+from rtaffinity.placement.inspector import Inspector
+from rtaffinity.placement.journal import Journal
+from rtaffinity.placement.kernel import (
+    format_mask,
+    get_mask,
+    now_ticks,
+    online_cpus,
+    possible_cpus,
+    runs,
+)
+from rtaffinity.placement.lock import WriterLock
+from rtaffinity.placement.mover import Manner, Mover, Outcome, Released
+from rtaffinity.placement.record import Original, Record, ThreadEntry
+from rtaffinity.tasks.procfs import TICKS_PER_S
+
+INFANCY_S = 5.0
+"""A newcomer whose mask changes this soon after its birth is taken to have pinned itself."""
+_JUST_BORN_S = 1.0
+"""A thread that a trial finds this young counts as a newcomer too: services start together at boot."""
+_SWEEP_S = 0.5
+"""How often to look for threads and children that inherited our masks but belong to no task."""
+_RETRY_S = 1.0
+
+
+class Placer(Inspector):
+    """Use it in a `with`: that takes the lock, and undoes an unfinished trial on the way in and out."""
+
+    def __init__(self, run_dir: Path, masks_only: bool = False) -> None:
+        super().__init__(run_dir, masks_only)
+        self.recovered: str | None = None
+        """What was found unfinished or damaged on entering, and what was done about it."""
+        self._run_dir = run_dir
+        self._members: Mapping[str, Members] | None = None
+        self._infants: dict[int, tuple[int, ThreadEntry]] = {}
+        self._sweep_due = 0.0
+        self._recovery = Released()
+
+    def _load(self, run_dir: Path) -> Record:
+        return Record()  # The real one is read under the lock.
+
+    def __enter__(self) -> Self:
+        self._lock = WriterLock(self._run_dir)
+        try:
+            self._recover()
+        except BaseException:
+            self._lock.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if self._record.trial is not None:
+                self.revert()
+        finally:
+            self._lock.close()
+
+    def apply(self, placement: Placement, members: Mapping[str, Members]) -> None:
+        """Begin a trial. If any part fails, go back as `revert` does and raise Error."""
+        online = online_cpus()
+        for task, cpus in placement.items():
+            if not cpus or not cpus <= online:
+                raise Error(
+                    f"cannot put task {task} on CPUs {format_mask(frozenset(cpus)) or 'none'}: "
+                    f"the online CPUs are {format_mask(online)}"
+                )
+        try:
+            self._record.trial = {task: frozenset(cpus) for task, cpus in placement.items()}
+            outcome = self._converge(Manner.TRIAL, members)
+        except BaseException as failure:
+            try:
+                self.revert()
+            except Error as second:
+                raise Error(f"{failure}; then, going back: {second.message}", second.remedy) from failure
+            raise
+        self._watch_infants(outcome, _JUST_BORN_S)
+
+    def accept(self) -> None:
+        """Keep the trial in force: it now outlives this process."""
+        record = self._record
+        before = record.accepted, record.trial
+        record.accepted, record.trial = record.in_force, None
+        try:
+            self._mover.save()
+        except Error:
+            record.accepted, record.trial = before
+            raise
+
+    def revert(self) -> None:
+        """Go back to the accepted placement, or to the originals if there is none."""
+        self._record.trial = None
+        _raise_any(self._converge(Manner.UNDO).failures, "run `rtaffinity release` once that is mended")
+
+    def reapply(self, members: Mapping[str, Members]) -> None:
+        """Write the placement in force again. A task whose CPUs are all offline gets its originals."""
+        outcome = self._converge(Manner.UNDO, members)
+        _raise_any(outcome.failures + outcome.obstacles)
+
+    def release(self) -> Released:
+        """Give everything back as it was before we touched it."""
+        record = self._record
+        record.accepted = record.trial = None
+        outcome = self._converge(Manner.UNDO)
+        _raise_any(outcome.failures, "the rest was given back; release again once that is mended")
+        earlier, self._recovery = self._recovery, Released()
+        return earlier + outcome.released
+
+    def follow(self, members: Mapping[str, Members]) -> list[str]:
+        """Place newcomers and give back those that left. Returns what could not be done, and why."""
+        if self._record.is_empty:
+            return []
+        try:
+            return self._follow(members)
+        except Error as error:
+            return [str(error)]
+
+    def drift(self) -> list[Drift]:
+        """What others have changed. A newcomer that pins itself is left to `follow`."""
+        now = now_ticks()
+        infants = {tid for tid, (until_ticks, _) in self._infants.items() if now < until_ticks}
+        return find_drift(self._record, self._hierarchy, infants)
+
+    def _follow(self, members: Mapping[str, Members]) -> list[str]:
+        census, sweep = self._mover.census, time.monotonic() >= self._sweep_due
+        if not self._record.settled:
+            if time.monotonic() < self._sweep_due + _RETRY_S:
+                return []
+            self._sweep_due = time.monotonic()
+            self._mover.save()  # Unlike an undo, a newcomer waits until it can be recorded.
+            return self._converge(Manner.UNDO, members).failures
+        if sweep:
+            self._sweep_due = time.monotonic() + _SWEEP_S
+        pids = self._note_self_pins()
+        changed = self._changed(members)
+        if changed:
+            pids |= census.assign(changed)
+        if sweep:
+            pids |= census.refresh(census.stirred())
+        outcome = Outcome()
+        if pids or changed:
+            outcome = self._mover.converge(self.in_force or {}, pids, Manner.FOLLOW)
+            self._watch_infants(outcome, INFANCY_S)
+        if (sweep and self._mover.bystanders.tend()) or pids or changed:
+            self._mover.save()
+        return outcome.failures + outcome.obstacles
+
+    def _changed(self, members: Mapping[str, Members]) -> dict[str, Members]:
+        """The placed tasks that differ from last time. One that is not mentioned keeps its threads."""
+        before, self._members = self._members, members
+        if members is before:
+            return {}
+        tasks = {*(self._record.accepted or ()), *(self._record.trial or ())} & members.keys()
+        return {task: members[task] for task in tasks if before is None or before.get(task) != members[task]}
+
+    def _converge(self, manner: Manner, members: Mapping[str, Members] | None = None) -> Outcome:
+        record, census = self._record, self._mover.census
+        record.settled = False
+        self._note_self_pins()
+        pids = set()
+        if members is not None:
+            self._members = None
+            pids = census.assign(self._changed(members))
+        pids |= census.refresh(record.processes.keys() - pids)
+        self._mover.bystanders.tend(at_once=self.in_force is None)
+        outcome = self._mover.converge(self.in_force or {}, pids, manner)
+        self._mover.bystanders.tend()
+        try:
+            self._mover.save()
+        except Error as error:
+            if manner is Manner.TRIAL:
+                raise
+            outcome.failures.append(error.message)
+        return outcome
+
+    def _watch_infants(self, outcome: Outcome, younger_than_s: float) -> None:
+        born_after_ticks = now_ticks() - younger_than_s * TICKS_PER_S
+        for pid in outcome.pids & self._record.processes.keys():
+            for tid, thread in self._record.processes[pid].threads.items():
+                if thread.given and thread.start_ticks > born_after_ticks:
+                    self._infants.setdefault(tid, (thread.start_ticks + int(INFANCY_S * TICKS_PER_S), thread))
+
+    def _note_self_pins(self) -> set[int]:
+        """Take a newcomer's first change of mask for its own pin. Returns the processes to place again."""
+        now, pinned = now_ticks(), set()
+        for tid, (until_ticks, thread) in list(self._infants.items()):
+            if now > thread.start_ticks + INFANCY_S * TICKS_PER_S:
+                del self._infants[tid]
+            elif now < until_ticks and thread.given and (mask := get_mask(tid)) not in (thread.given, None):
+                if mask and runs(tid, thread.start_ticks):
+                    if not mask >= self._mover.census.room_of(tid):
+                        thread.original = Original(mask, pinned=True)
+                    thread.given = mask
+                    pinned.add(tid)
+                self._infants[tid] = (now, thread)
+        if not pinned:
+            return set()
+        return {
+            pid for pid, process in self._record.processes.items() if not pinned.isdisjoint(process.threads)
+        }
+
+    def _recover(self) -> None:
+        journal = Journal(self._run_dir)
+        self._record, remark, lost = journal.load()
+        record, remarks = self._record, [remark] if remark else []
+        self._mover = Mover(record, journal, self._hierarchy, self._masks_only)
+        if lost:
+            remarks.append(self._scavenge())
+        if record.trial is not None or not record.settled:
+            what = "a trial" if record.trial is not None else "a change of placement"
+            goal = "their original CPUs" if record.accepted is None else "the accepted placement"
+            record.trial = None
+            outcome = self._converge(Manner.UNDO)
+            if record.accepted is None:
+                self._recovery = outcome.released
+            remarks += [
+                f"{what} was left unfinished; the tasks were returned to {goal}",
+                *outcome.failures[:3],
+            ]
+        elif remark:
+            self._mover.save()
+        self.recovered = "; ".join(remarks) or None
+
+    def _scavenge(self) -> str:
+        """Without a record, only our own cpusets can be recognised, by their names."""
+        hierarchy = self._hierarchy
+        for cgroup in hierarchy.find_own() if hierarchy else ():
+            assert hierarchy
+            tids = hierarchy.tids(cgroup)
+            try:
+                hierarchy.remove(cgroup)
+            except OSError as error:
+                raise Error(f"cannot remove cpuset {cgroup}: {error.strerror}", "run as root") from error
+            usual = (get_mask(1) or frozenset()) & hierarchy.effective_cpus(hierarchy.home(cgroup))
+            for tid in tids:
+                with suppress(OSError):
+                    os.sched_setaffinity(tid, usual or possible_cpus())
+            self._recovery += Released(threads=len(tids), cpusets=1)
+        return (
+            f"{self._recovery.threads} threads left our cpusets for the default CPUs, but earlier pins, "
+            "AllowedCPUs and IRQ affinities are unknown: restart the tasks or reboot to get those back"
+        )
+
+
+def _raise_any(problems: list[str], remedy: str | None = None) -> None:
+    if problems:
+        more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
+        raise Error(problems[0] + more, remedy)

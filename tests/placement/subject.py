@@ -1,0 +1,54 @@
+"""A process to be placed. It obeys one line at a time and answers each with an id.
+
+`thread [CPU]` and `child` are made by the thread whose id follows `by`, or by the main thread.
+"""
+
+import os
+import queue
+import sys
+import threading
+import time
+
+orders = {}
+
+
+def obey(words):
+    match words:
+        case ["thread", *cpus]:
+            born = queue.SimpleQueue()
+            threading.Thread(target=serve, args=(born, cpus), daemon=True).start()
+            return born.get()
+        case ["threads", count]:
+            return [obey(["thread"]) for _ in range(int(count))][-1]
+        case ["child"]:
+            return os.posix_spawnp("sleep", ["sleep", "600"], os.environ)
+        case ["churn"]:
+            threading.Thread(target=churn, daemon=True).start()
+            return 0
+
+
+def serve(born, cpus):
+    if cpus:
+        os.sched_setaffinity(0, map(int, cpus))
+    tid = threading.get_native_id()
+    orders[tid] = mine = queue.SimpleQueue()
+    born.put(tid)
+    while (words := mine.get()) != ["exit"]:
+        print(obey(words), flush=True)
+    print(tid, flush=True)
+
+
+def churn():
+    while True:
+        threading.Thread(target=time.sleep, args=(0.1,), daemon=True).start()
+        time.sleep(0.002)
+
+
+threading.stack_size(1 << 16)
+print(os.getpid(), flush=True)
+for line in sys.stdin:
+    words = line.split()
+    if "by" in words:
+        orders[int(words[-1])].put(words[:-2])
+    else:
+        print(obey(words), flush=True)
