@@ -1,1 +1,1 @@
-"""The paper's mixed-critical system as real processes, and the comparison that `demo` runs on it."""
+"""The paper's mixed-critical system, as real processes for `demo` to tune."""

@@ -3,8 +3,9 @@
 import os
 import signal
 
-from rtaffinity.latency.libc import CLONE_NEWNS, call
+from rtaffinity.latency.libc import call
 
+_CLONE_NEWNS = 0x2_0000
 _MS_REC_PRIVATE = 0x4000 | 0x4_0000
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
@@ -13,7 +14,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 def mount_own_sysfs() -> None:
     """Make /sys show this process's network namespace, to it and its children alone."""
-    call("unshare", CLONE_NEWNS)
+    call("unshare", _CLONE_NEWNS)
     call("mount", None, b"/", None, _MS_REC_PRIVATE, None)
     call("mount", b"sysfs", b"/sys", b"sysfs", 0, None)
 

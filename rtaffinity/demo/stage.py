@@ -1,7 +1,7 @@
 """The processes behind `workload`: a janitor, its child the node, and the node's children, the loops.
 
-Each dies with its parent. The janitor waits until its standard input closes or its time is up, so
-nothing outlives whoever started it, however that one ends.
+Each dies with its parent. The janitor clears up when its standard input closes, so nothing outlives
+whoever started it, however that one ends.
 """
 
 import gc
@@ -20,9 +20,11 @@ from typing import NoReturn
 
 from pyroute2 import NetlinkError
 
+from rtaffinity.cli.output import reporting_errors
 from rtaffinity.demo import actors, linux, network
 from rtaffinity.demo.workload import Cast, Script
 from rtaffinity.latency.sources import SOCKET_NAME
+from rtaffinity.placement import Placer
 
 # Only their order matters, so they are the lowest: below the real-time threads that do real work.
 _CRITICAL_PRIORITY = 2
@@ -34,24 +36,29 @@ def main() -> None:
     script: Script = pickle.load(sys.stdin.buffer)
     linux.adopt_orphans()
     node = _fork("demo-node", partial(_run_node, script))
-    os.close(sys.stdout.fileno())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # If the node fails, the pipe must end.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
     select.select([sys.stdin], [], [], script.longest_s)
     os.kill(node, signal.SIGKILL)
     with suppress(ChildProcessError):
         while True:
             os.wait()
-    if os.getppid() != script.owner_pid:
+    sys.stdin.read()
+    with reporting_errors("rtaffinity demo"):
+        with Placer(script.run_dir) as placer:
+            placer.release()  # The tasks are gone, but their cpusets are not.
         shutil.rmtree(script.folder)
 
 
 def _run_node(script: Script) -> NoReturn:
-    shortfalls = set()
+    shortfalls = []
     count = len(script.critical) + len(script.background)
     interface: str | None = network.INTERFACE
     try:
         streams = network.veth_streams(count, script.interrupted_cpu)
     except (OSError, NetlinkError) as error:
-        shortfalls.add(f"No network namespaces ({error.args[-1]}), so the traffic crosses loopback.")
+        shortfalls.append(f"No network namespaces ({error.args[-1]}), so the traffic crosses loopback.")
         streams, interface = network.loopback_streams(count), None
 
     gc.disable()  # The loops make no cycles, and a collection would be their longest pause.
@@ -74,9 +81,11 @@ def _run_node(script: Script) -> NoReturn:
         for pid, priority in priorities.items():
             os.sched_setscheduler(pid, os.SCHED_RR, os.sched_param(priority))
     except PermissionError as error:
-        shortfalls.add(f"No real-time priority ({error.strerror}), so the critical task has the normal one.")
+        shortfalls.append(
+            f"No real-time priority ({error.strerror}), so the critical task has the normal one."
+        )
 
-    pickle.dump(Cast(pids, interface, os.getpid(), tuple(sorted(shortfalls))), sys.stdout.buffer)
+    pickle.dump(Cast(pids, interface, os.getpid(), tuple(shortfalls)), sys.stdout.buffer)
     sys.stdout.flush()
     os.wait()  # With one loop gone it is another workload, so the rest end too.
     os._exit(1)
@@ -90,7 +99,7 @@ def _fork(name: str, loop: Callable[[], NoReturn]) -> int:
         linux.die_with(parent)
         linux.set_process_name(name)
         loop()
-    except (ConnectionRefusedError, ProcessLookupError):
+    except (ConnectionError, ProcessLookupError):
         pass  # Its peer or its parent was killed a moment before it.
     except Exception:
         traceback.print_exc()

@@ -10,9 +10,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from rtaffinity.config.values import Config, Interface, Match, Mode, Source, TaskConfig
+from rtaffinity.config.values import Config, Interface, Match, Mode, Source, TaskConfig, Trials
 from rtaffinity.errors import Error
 from rtaffinity.model.problem import Role
+from rtaffinity.placement import Inspector
+
+_TRIALS = Trials(budget=8)  # With the windows that compare the winner with the baseline, these fit in 90 s.
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,6 @@ class Script:
     interrupted_cpu: int
     folder: Path
     longest_s: float
-    owner_pid: int
 
     @property
     def run_dir(self) -> Path:
@@ -49,6 +51,7 @@ class Workload:
     state_dir: Path
     netns_pid: int | None
     """A process in the node's network namespace, if there is one."""
+    masks_only: bool
     interrupted_cpu: int
     shortfalls: tuple[str, ...]
     """What this machine or this user could not do, in sentences."""
@@ -57,20 +60,32 @@ class Workload:
 @contextmanager
 def workload(critical: int = 1, background: int = 1, longest_s: float = 600) -> Iterator[Workload]:
     """The tasks start unpinned, on the caller's CPUs, and end after `longest_s` at the latest."""
-    cpus = frozenset(os.sched_getaffinity(0))
+    cpus = sorted(os.sched_getaffinity(0))
     with tempfile.TemporaryDirectory(prefix="rtaffinity-demo-") as folder:
         names = _names("control", critical), _names("bulk", background)
-        script = Script(*names, min(cpus), Path(folder), longest_s, os.getpid())
+        script = Script(*names, cpus[0], Path(folder), longest_s)
         script.run_dir.mkdir()
+        no_cpusets = _why_no_cpusets(script.run_dir)
         with _stage(script) as cast:
+            # Loopback names no interrupted CPU, so the search is blind. On two CPUs it can try everything.
+            candidates = frozenset(cpus if cast.interface else cpus[:2])
             yield Workload(
-                Config(_tasks(script, cast), Mode.TUNE, cpus, place="demo", cpus_place="demo"),
+                Config(_tasks(script, cast), Mode.TUNE, candidates, trials=_TRIALS, place="demo"),
                 script.run_dir,
                 script.folder / "state",
                 cast.node_pid if cast.interface else None,
+                bool(no_cpusets),
                 script.interrupted_cpu,
-                cast.shortfalls,
+                cast.shortfalls + no_cpusets,
             )
+
+
+def _why_no_cpusets(run_dir: Path) -> tuple[str, ...]:
+    try:
+        Inspector(run_dir).check({})
+    except Error as error:
+        return (f"No cpusets ({error.message}), so affinity masks stand in.",)
+    return ()
 
 
 @contextmanager
