@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+DEFAULT_CONFIG = Path("/etc/rtaffinity/rtaffinity.yaml")
+
 
 def run_dir() -> Path:
     """Sockets, the writer's lock and undo records: all that must not outlive a boot."""

@@ -3,10 +3,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from tests.scene import Scene
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -48,3 +51,11 @@ def cli():
         return done
 
     return run
+
+
+@pytest.fixture
+def scene(instance, root):
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two CPUs")
+    with closing(Scene(instance)) as scene:
+        yield scene

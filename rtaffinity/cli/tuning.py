@@ -1,0 +1,117 @@
+"""How `tune` and `demo` show a search: progress as it goes, and its result."""
+
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from rtaffinity.cli.output import printable, say, say_json, say_table, show_assignment, show_us
+from rtaffinity.config.values import Config
+from rtaffinity.cpulist import format_cpu_list
+from rtaffinity.node.foreground import tune
+from rtaffinity.node.memory import Held
+from rtaffinity.node.node import Node, open_ground
+from rtaffinity.tuning.measurement import describe
+from rtaffinity.tuning.plant import Decision
+from rtaffinity.tuning.progress import Progress
+from rtaffinity.tuning.result import Outcome, Result
+from rtaffinity.tuning.window import Ending
+
+
+class Tuned:
+    """A search, run by making this."""
+
+    def __init__(
+        self,
+        config: Config,
+        run_dir: Path,
+        state_dir: Path,
+        *,
+        improve: bool = False,
+        netns_pid: int | None = None,
+        masks_only: bool = False,
+    ) -> None:
+        self.config = config
+        self._progress = Progress()
+        self._live = Live(
+            console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False
+        )
+        self._ticks = 0
+        with open_ground(run_dir, state_dir, _show, netns_pid=netns_pid, masks_only=masks_only) as ground:
+            node = Node(config, ground)
+            with self._live:
+                self.result: Result = tune(node, self._progress, self._show_window, improve)
+            self.held: Held | None = node.held
+
+    @property
+    def exit_status(self) -> int:
+        return 0 if self.result.outcome in (Outcome.MET, Outcome.BEST) else 1
+
+    def to_dict(self) -> dict[str, object]:
+        result, held = self.result, self.held
+        before, after, policy = result.baseline, result.in_force, held and held.policy
+        return {
+            "outcome": result.outcome,
+            "reason": result.reason,
+            "changed": result.winner is not None,
+            "confirmed": bool(after and after.ending is Ending.CONFIRMED),
+            "assignment": held and held.assignment,
+            "placement": held and {task: sorted(cpus) for task, cpus in held.placement.items()},
+            "trials": self._progress.trials,
+            "policy": policy.clauses if policy else [],
+            "sentence": policy and policy.sentence,
+            "latency_us": after.percentiles_us if after else {},
+            "max_us": after.maxima_us if after else {},
+            "baseline_us": before.percentiles_us if before else {},
+            "baseline_max_us": before.maxima_us if before else {},
+        }
+
+    def show(self, as_json: bool) -> None:
+        if as_json:
+            return say_json(self.to_dict())
+        result, held, trials = self.result, self.held, self._progress.trials
+        colour = "red" if self.exit_status else "green"
+        say(f"{result.outcome} after {trials} trial{'s' * (trials != 1)}: {result.reason}", colour=colour)
+        say()
+        header = ("TASK", "CPUS", "GOAL", "BEFORE", "MAX", "AFTER", "MAX")
+        say_table(header, (self._row(task.name) for task in self.config.tasks))
+        if held and held.policy:
+            say("\n" + "\n".join(held.policy.clauses), bold=True)
+            say(f"\n{held.policy.sentence}\n{held.policy.evidence}")
+        return None
+
+    def _row(self, task: str) -> list[str | None]:
+        cpus = self.held and self.held.placement.get(task)
+        row = [task, format_cpu_list(cpus) if cpus else "as before"]
+        before, after = self.result.baseline, self.result.in_force
+        if not before or not after or task not in before.tallies:
+            return [*row, *[None] * 5]
+        old, new, goal = before.tallies[task], after.tallies[task], before.tallies[task].goal
+        wanted = f"p{goal.percentile:g} " + (f"<= {show_us(goal.limit_us)}" if goal.limit_us else "lowest")
+        return [*row, wanted, *map(show_us, (old.percentile_us, old.max_us, new.percentile_us, new.max_us))]
+
+    def _show_window(self) -> None:
+        self._ticks += 1
+        window, trying = self._progress.window, self._progress.trying
+        if window and self._ticks % 5 == 0 and self._live.console.is_terminal:
+            what = f"trial {self._progress.trials}, {show_assignment(trying)}" if trying else "baseline"
+            tails = "; ".join(f"{name} {describe(tally)}" for name, tally in window.tallies.items())
+            samples = min(tally.samples for tally in window.tallies.values())
+            line = printable(f"{what}: {samples} samples; {tails}")
+            self._live.update(Text(line, no_wrap=True, overflow="ellipsis"), refresh=True)
+
+
+def _show(decision: Decision) -> None:
+    numbers = decision.numbers
+    line = f"{decision.event}: {decision.reason}"
+    if isinstance(assignment := numbers.get("assignment"), Mapping):
+        name = f"trial {numbers['trial']}" if decision.event == "trial" else "again"
+        line = f"{name}: {show_assignment(assignment)}: {decision.reason}"
+        if decision.event == "trial" and isinstance(best := numbers["best"], Mapping):
+            line += f" (best so far: {'this' if best == assignment else show_assignment(best)})"
+    with suppress(OSError):  # A closed terminal or pipe is no reason to abandon the search.
+        print(printable(line), file=sys.stderr, flush=True)

@@ -1,0 +1,136 @@
+"""One task's samples over one span of time, counted against its goal."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rtaffinity.model.batch import Batch
+from rtaffinity.model.goal import Goal, Verdict
+from rtaffinity.model.histogram import Histogram
+
+_OVERFLOW_RATIO = 10  # What a miss of unknown size counts as in an estimate, in deadlines.
+
+
+@dataclass
+class Burst:
+    """`first` and `last` number the samples."""
+
+    first: int
+    last: int
+    misses: int
+
+
+class Bursts:
+    """Misses come in runs with one cause, so runs, not misses, are the independent events."""
+
+    def __init__(self, gap: int) -> None:
+        self._gap = gap
+        self._samples = 0
+        self.count = 0
+        self.recent: deque[Burst] = deque(maxlen=10)
+
+    def add(self, missed: NDArray[np.bool_]) -> None:
+        for sample in (np.flatnonzero(missed) + self._samples).tolist():
+            if self.recent and sample - self.recent[-1].last <= self._gap:
+                self.recent[-1].last = sample
+                self.recent[-1].misses += 1
+            else:
+                self.recent.append(Burst(sample, sample, 1))
+                self.count += 1
+        self._samples += len(missed)
+
+
+def count_above(batch: Batch, limit_us: float | None) -> int:
+    if limit_us is None:
+        return 0
+    above = batch.latency_us > limit_us
+    return int(np.count_nonzero(above) if batch.counts is None else batch.counts[above].sum())
+
+
+def count_samples(batch: Batch) -> int:
+    return len(batch.latency_us) if batch.counts is None else int(batch.counts.sum())
+
+
+class Tally:
+    def __init__(self, goal: Goal) -> None:
+        self.goal = goal
+        self.histogram = Histogram()
+        self.bursts = Bursts(goal.burst_gap)
+        self.samples = self.misses = self.over_max = self.lost = 0
+        self.is_whole_test = False
+        self._log_excess = 0.0
+
+    def add(self, batch: Batch) -> None:
+        self.histogram.add(batch.latency_us, batch.counts)
+        self.samples += count_samples(batch)
+        self.lost += batch.lost
+        self.over_max += count_above(batch, self.goal.max_us)
+        self.is_whole_test = batch.counts is not None
+        if limit_us := self.goal.limit_us:
+            missed = batch.latency_us > limit_us
+            if batch.counts is None:
+                self.bursts.add(missed)
+            if misses := count_above(batch, limit_us):
+                self.misses += misses
+                ratios = np.nan_to_num(batch.latency_us[missed] / limit_us, posinf=_OVERFLOW_RATIO)
+                weights = 1 if batch.counts is None else batch.counts[missed]
+                self._log_excess += float(np.sum(weights * np.log(ratios)))
+
+    def __add__(self, other: "Tally") -> "Tally":
+        both = Tally(self.goal)
+        for part in (self, other):
+            both.histogram.merge(part.histogram)
+            both.bursts.count += part.bursts.count
+            both.samples += part.samples
+            both.misses += part.misses
+            both.over_max += part.over_max
+            both.lost += part.lost
+            both._log_excess += part._log_excess
+        return both
+
+    @property
+    def verdict(self) -> Verdict:
+        """Whether the percentile of these samples is within the deadline. Lost ones may be the tail."""
+        if self.over_max or self.misses > self.goal.allowance(max(self.samples, self.goal.fewest_samples)):
+            return Verdict.UNMET
+        if self.lost or self.samples < self.goal.fewest_samples:
+            return Verdict.UNKNOWN
+        return Verdict.MET
+
+    @property
+    def percentile_us(self) -> float | None:
+        """None where it was not measured: too few samples, lost ones, or beyond a tool's histogram."""
+        if self.lost or self.samples < self.goal.fewest_samples:
+            return None
+        allowance = self.goal.allowance(self.samples)
+        value_us = self.histogram.largest_us(allowance)
+        if self.goal.limit_us and self.misses <= allowance:
+            value_us = min(value_us, self.goal.limit_us)  # Its bucket may straddle the deadline.
+        return value_us if math.isfinite(value_us) else None
+
+    @property
+    def max_us(self) -> float | None:
+        value_us = self.histogram.largest_us()
+        return value_us if self.samples and math.isfinite(value_us) else None
+
+    @property
+    def estimate_us(self) -> float:
+        """A figure to rank placements by, also after a few samples. It is never shown as a percentile."""
+        goal, largest_us = self.goal, self.histogram.largest_us
+        if (value_us := self.percentile_us) is None:
+            value_us = largest_us(goal.allowance(self.samples))
+            if goal.limit_us and self.misses:
+                # The median and the maximum of a short window rank badly; size and rate of misses do not.
+                rate = self.misses * goal.samples_per_miss / self.samples
+                value_us = goal.limit_us * math.exp(self._log_excess / self.misses) * rate**0.15
+        if self.over_max and goal.limit_us and goal.max_us:
+            value_us = max(value_us, goal.limit_us * min(largest_us() / goal.max_us, _OVERFLOW_RATIO))
+        return value_us
+
+    def is_hopeless(self, planned_samples: float) -> bool:
+        """Whether the whole window must fail, and by more than one stall of the machine explains."""
+        allowance = self.goal.allowance(max(planned_samples, self.goal.fewest_samples))
+        return self.misses > allowance and (self.bursts.count >= 3 or self.misses > 10 * allowance)

@@ -1,0 +1,78 @@
+"""One search on a real node, from start to end, for `tune` and `demo`."""
+
+import select
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+
+from rtaffinity.errors import Error, InputError
+from rtaffinity.node.node import Node
+from rtaffinity.node.problem import idle_problem
+from rtaffinity.tuning.job import Job
+from rtaffinity.tuning.loop import search
+from rtaffinity.tuning.plant import Cause, Decision, Steps, T
+from rtaffinity.tuning.progress import Progress
+from rtaffinity.tuning.result import Result
+
+ATTEMPTS = 8
+_FINAL = (Cause.GATE, Cause.BUDGET, Cause.RIVAL)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+class Stopped(Error):
+    """A signal ended the search."""
+
+
+def tune(node: Node, progress: Progress, on_tick: Callable[[], None], improve: bool = False) -> Result:
+    """Whatever ends it early, the trial in force is undone."""
+    job = Job.of(node.config)
+    if not job.goals:
+        raise InputError(
+            f"{node.config.place}: no task is critical", "give one a `deadline` or `role: critical`"
+        )
+    for fault in node.view.faults():
+        raise fault
+    if not job.among(node.present()).goals:
+        raise InputError(f"{node.config.place}: no critical task can be moved: {node.view.remarks()[0]}")
+    idle_problem(node.view, node.ground.placer)
+    with _deferring_signals() as caught, node:
+        return _drive(node, _persist(node, job, progress, improve), on_tick, caught)
+
+
+def _persist(node: Node, job: Job, progress: Progress, improve: bool) -> Steps[Result]:
+    """Search again after an upset that has passed, keeping the trials that it did not void."""
+    wanted = node.present()
+    for attempt in range(1, ATTEMPTS + 1):
+        result = yield from search(node, job, progress, improve)
+        if not result.upset or result.upset.cause in _FINAL or attempt == ATTEMPTS:
+            break
+        if job.goals.keys() & wanted - node.present():
+            break
+        node.note(Decision("discard", f"{result.reason}; starting from the baseline again"))
+    return result
+
+
+def _drive(node: Node, steps: Steps[T], on_tick: Callable[[], None], caught: list[int]) -> T:
+    with closing(steps):
+        try:
+            next(steps)
+            while not caught:
+                select.select(node.sources.filenos(), [], [], node.interval_s)
+                steps.send(node.tick())
+                on_tick()
+        except StopIteration as end:
+            result: T = end.value
+            return result
+    raise Stopped(f"stopped by {signal.Signals(caught[0]).name}; every task is back where it was")
+
+
+@contextmanager
+def _deferring_signals() -> Iterator[list[int]]:
+    """A signal must not break into a move or an undo, so it is only noted, and heeded between ticks."""
+    caught: list[int] = []
+    before = {number: signal.signal(number, lambda got, _: caught.append(got)) for number in _SIGNALS}
+    try:
+        yield caught
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,241 @@
+"""The `Plant` of a real machine."""
+
+import socket
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from rtaffinity.config.values import Config, Mode
+from rtaffinity.errors import Error
+from rtaffinity.host.watcher import HostWatcher
+from rtaffinity.latency.sources import Sources
+from rtaffinity.model.experience import Experience, Scenario
+from rtaffinity.model.members import Members
+from rtaffinity.model.problem import Kind, Placement, Role
+from rtaffinity.node.advisor import Brief, ChildAdvisor
+from rtaffinity.node.aside import Aside
+from rtaffinity.node.gate import Gate
+from rtaffinity.node.memory import Held, Memory
+from rtaffinity.node.problem import idle_problem, loaded_problem, require_cpus
+from rtaffinity.node.senses import Senses
+from rtaffinity.node.view import View
+from rtaffinity.placement import Drift, DriftKind, ImmovableIrq, Placer
+from rtaffinity.prolog import read_knowledge, require_prolog
+from rtaffinity.tuning.plant import Cause, Decision, Interrupted, LoadSample, Tick, Upset
+
+CEILING_INTERVAL_S = 0.02
+_REMARKS_KEPT = 1000
+
+
+@dataclass(frozen=True)
+class Ground:
+    """What outlives a change of configuration: above all the writer's lock."""
+
+    run_dir: Path
+    state_dir: Path
+    placer: Placer
+    watcher: HostWatcher
+    memory: Memory
+    note: Callable[[Decision], None]
+    latency_socket: socket.socket | None = None
+
+
+@contextmanager
+def open_ground(
+    run_dir: Path,
+    state_dir: Path,
+    note: Callable[[Decision], None],
+    *,
+    netns_pid: int | None = None,
+    masks_only: bool = False,
+    latency_socket: socket.socket | None = None,
+) -> Iterator[Ground]:
+    """Takes the lock and undoes what an earlier writer left unfinished."""
+    with Placer(run_dir, masks_only) as placer, closing(HostWatcher(netns_pid=netns_pid)) as watcher:
+        if placer.recovered:
+            note(Decision("recovery", placer.recovered))
+        memory = Memory(run_dir, state_dir, lambda text: note(Decision("warning", text)))
+        accepted = placer.accepted
+        if accepted and (not memory.held or memory.held.placement != accepted):
+            # The writer died between the two records. The placer's is the one in force.
+            assignment = {task: min(cpus) for task, cpus in accepted.items()}
+            widths = {task: len(cpus) for task, cpus in accepted.items()}
+            memory.hold(Held(assignment, accepted, watcher.host.fingerprint.to_dict(), widths))
+        try:
+            yield Ground(run_dir, state_dir, placer, watcher, memory, note, latency_socket)
+        finally:
+            memory.flush()
+
+
+class Node:
+    """Making one checks the configuration against the host. Entering it starts to measure."""
+
+    def __init__(self, config: Config, ground: Ground) -> None:
+        self.config, self.ground, self.note = config, ground, ground.note
+        self.moves = 0
+        """How often the placement in force has changed."""
+        self.drift: list[Drift] = []
+        self._placer = ground.placer
+        self._gate = Gate(config.trials)
+        self._advisor: ChildAdvisor | None = None
+        self._is_trying = False
+        self._said: set[str] = set()
+        self._critical = [t.name for t in config.tasks if t.role is Role.CRITICAL and t.kind is Kind.THREADS]
+        require_cpus(config, ground.watcher.host)
+        self.view = View(config, ground.watcher)
+        if config.mode is not Mode.OBSERVE:
+            self._placer.check(self.view.members)
+        if config.mode is Mode.TUNE:
+            require_prolog()
+        if config.knowledge:
+            read_knowledge(config.knowledge, idle_problem(self.view, self._placer, absent_too=True))
+
+    def __enter__(self) -> Self:
+        with ExitStack() as cleanup:
+            ground, owners = self.ground, self.view.follower.owners
+            self._aside = cleanup.enter_context(closing(Aside()))
+            self.sources = cleanup.enter_context(
+                Sources(self.config.tasks, ground.run_dir, owners, ground.latency_socket)
+            )
+            self.senses = Senses(self.view, self.sources)
+            cleanup.callback(self._gate.close)
+            cleanup.callback(self.revert)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    @property
+    def held(self) -> Held | None:
+        """The accepted placement, if it is in force in this boot."""
+        return self.ground.memory.held if self._placer.accepted else None
+
+    @property
+    def interval_s(self) -> float:
+        """How soon the next tick is due."""
+        watches_ceiling = self._is_trying and self.config.trials.ceiling_us
+        return (
+            min(self.sources.interval_s, CEILING_INTERVAL_S) if watches_ceiling else self.sources.interval_s
+        )
+
+    def tick(self) -> Tick:
+        tick = self.senses.tick()
+        self._gate.poll()
+        while self._advisor and self._advisor.warnings:
+            self.note(self._advisor.warnings.pop(0))
+        if self.config.mode is not Mode.OBSERVE:
+            self._warn_once(self._placer.follow(self.view.members))
+        if not tick.sample:
+            return tick
+        self._warn_once(self.view.remarks())
+        self._step_aside()
+        return replace(tick, upsets=[*tick.upsets, *self._look_for_rivals()])
+
+    def reapply(self) -> None:
+        self._placer.reapply(self.view.members)
+        self.drift = []
+        self._moved()
+
+    def present(self) -> frozenset[str]:
+        return self.view.present
+
+    def scenario(self, sample: LoadSample) -> Scenario:
+        self._placer.check(self.view.members)
+        problem = loaded_problem(self.view, self._placer, sample.usage)
+        return Scenario(problem, self.view.host.fingerprint.to_dict(), sample.load)
+
+    def advisor(self, scenario: Scenario) -> ChildAdvisor:
+        config = self.config
+        self._advisor = ChildAdvisor(
+            Brief(scenario, config.strategy, config.knowledge, self.ground.state_dir)
+        )
+        return self._advisor
+
+    def gate(self) -> Future[str | None]:
+        return self._gate.check()
+
+    def apply(self, placement: Placement) -> None:
+        if self._is_trying and placement == self._placer.in_force:
+            return
+        members = self.view.members
+        if not self._is_trying:
+            self._warn_once(self._overridden_pins(placement))
+        self._is_trying = False
+        try:
+            self._placer.apply(placement, members)
+            self._is_trying = True
+        except ImmovableIrq as refusal:
+            self.view.refused_irqs[refusal.irq] = "the kernel refuses"
+            self.view.refresh_host()
+            raise Interrupted(Upset(Cause.HOST, refusal.message)) from None
+        finally:
+            self.drift = []
+            self._moved()
+
+    def revert(self) -> None:
+        if self._is_trying:
+            self._is_trying = False
+            self._placer.revert()
+            self._moved()
+
+    def accept(self, experience: Experience) -> None:
+        self.hold(Held.of(experience))
+
+    def hold(self, held: Held, soon: bool = True) -> None:
+        """Apply a placement, unless it is the trial in force, and keep it."""
+        self.apply(held.placement)
+        self._placer.accept()
+        self._is_trying = False
+        self.ground.memory.hold(held, soon)
+
+    def start_window(self, seconds: float) -> None:
+        self.sources.start_window(seconds)
+
+    def _moved(self) -> None:
+        self.moves += 1
+        self._step_aside()
+
+    def _step_aside(self) -> None:
+        children = [self._advisor.pid] if self._advisor and self._advisor.is_running else []
+        self._aside.avoid((self.view.members[name] for name in self._critical), children)
+
+    def _look_for_rivals(self) -> list[Upset]:
+        before, self.drift = self.drift, self._placer.drift()
+        returned = _offline_tasks(before) - _offline_tasks(self.drift)
+        if returned and self.config.mode is not Mode.OBSERVE:
+            self.note(Decision("reapply", f"the CPUs of {', '.join(sorted(returned))} are online again"))
+            try:
+                self.reapply()
+            except Error as error:
+                self._warn_once([str(error)])
+        known = {(drift.task, drift.kind) for drift in before}
+        return [
+            Upset(Cause.HOST, drift.text)
+            if drift.kind is DriftKind.OFFLINE
+            else Upset(Cause.RIVAL, f"someone else changed {drift}")
+            for drift in self.drift
+            if (drift.task, drift.kind) not in known
+        ]
+
+    def _overridden_pins(self, placement: Placement) -> list[str]:
+        pinned = (name for name in placement if self._placer.own_pins(self.view.members.get(name, Members())))
+        return [
+            f"task {name} has a pin of its own: it is overridden, and `release` restores it"
+            for name in pinned
+        ]
+
+    def _warn_once(self, texts: list[str]) -> None:
+        if len(self._said) > _REMARKS_KEPT:
+            self._said.clear()
+        for text in texts[:10]:
+            if text not in self._said:
+                self._said.add(text)
+                self.note(Decision("warning", text))
+
+
+def _offline_tasks(drifts: list[Drift]) -> set[str]:
+    return {drift.task for drift in drifts if drift.kind is DriftKind.OFFLINE}

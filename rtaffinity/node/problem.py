@@ -1,0 +1,132 @@
+"""From the configuration, the host and the measured load to the problem that a search is given."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from rtaffinity.config.values import Config, Constraint, TaskConfig
+from rtaffinity.cpulist import format_cpu_list
+from rtaffinity.errors import Error, InputError
+from rtaffinity.host.host import Host
+from rtaffinity.load import Usage, demand
+from rtaffinity.model.members import Members
+from rtaffinity.model.problem import Kind, Problem, Role, Task
+from rtaffinity.node.view import View
+from rtaffinity.placement import Inspector
+from rtaffinity.search.space import Space
+
+_BUSIEST = 0.8  # The share of its CPUs that a task may need on average, which leaves room for its bursts.
+
+
+def require_cpus(config: Config, host: Host) -> None:
+    """An offline CPU may come back; one that the machine lacks is a mistake."""
+    online = frozenset(cpu.id for cpu in host.cpus)
+    named = [(config.cpus_place, config.cpus), *((task.place, task.cpus) for task in config.tasks)]
+    for place, cpus in named:
+        if missing := (cpus or frozenset()) - online - host.offline:
+            raise InputError(
+                f"{place}: this machine has no CPU {format_cpu_list(missing)}",
+                f"its online CPUs are {format_cpu_list(online)}",
+            )
+
+
+def needed_width(task: TaskConfig, members: Members, usage: Usage) -> int:
+    threads = max(1, len(members.threads))
+    return task.width or max(1, min(threads, math.ceil(demand(usage, threads) / _BUSIEST)))
+
+
+def idle_problem(view: View, inspector: Inspector, absent_too: bool = False) -> Problem:
+    """The problem with no load. Raises InputError if no assignment keeps the constraints."""
+    config = view.config
+    chosen = [task for task in config.tasks if absent_too or view.members[task.name]]
+    names = {task.name for task in chosen}
+    tasks = tuple(
+        Task(
+            task.name,
+            task.role,
+            task.deadline_us or task.max_us,
+            task.kind,
+            _usable_cpus(task, view, inspector),
+            view.wiring.own_interrupts.get(task.name),
+            task.width or 1,
+            after=tuple(name for name in task.after if name in names),
+        )
+        for task in chosen
+    )
+
+    def among(constraints: Sequence[Constraint]) -> dict[str, tuple[str, ...]]:
+        groups = {one.place: tuple(name for name in one.tasks if name in names) for one in constraints}
+        return {place: group for place, group in groups.items() if len(group) > 1}
+
+    together, apart = among(config.together), among(config.apart)
+    problem = Problem(
+        view.host.cpus, view.wiring.interrupts, tasks, (*together.values(),), (*apart.values(),)
+    )
+    if tasks and Space(problem).any() is None:
+        raise _first_impossible(problem, together, apart)
+    return problem
+
+
+def loaded_problem(view: View, inspector: Inspector, usage: Mapping[str, Usage]) -> Problem:
+    """The present tasks, as wide as their load needs. Raises Error if every assignment overfills a CPU."""
+    idle, reserved = idle_problem(view, inspector), view.follower.reserved()
+    configs = {task.name: task for task in view.config.tasks}
+
+    def loaded(task: Task) -> Task:
+        used = usage.get(task.name, Usage())
+        width = min(needed_width(configs[task.name], view.members[task.name], used), len(idle.cpus))
+        return replace(task, width=width, load=used.running)
+
+    def widest(task: Task) -> Task:
+        is_free = task.role is Role.BACKGROUND and task.kind is Kind.THREADS and not configs[task.name].width
+        return replace(task, width=len(idle.cpus)) if is_free and task.load > 1 - _BUSIEST else task
+
+    cpus = tuple(replace(cpu, reserved=reserved.get(cpu.id, 0.0)) for cpu in idle.cpus)
+    problem = replace(idle, cpus=cpus, tasks=tuple(map(loaded, idle.tasks)))
+    # On a full machine the busy tasks may fit only as the scheduler shares them out.
+    for attempt in (problem, replace(problem, tasks=tuple(map(widest, problem.tasks)))):
+        if Space(attempt).any() is not None:
+            return attempt
+    busiest = max(problem.tasks, key=lambda task: task.load)
+    raise Error(
+        f"every allowed placement would overfill a CPU ({busiest.name} alone uses {busiest.load:.2f} CPUs)",
+        "allow more `cpus`, drop a constraint or a `width`, or lower the load",
+    )
+
+
+def _usable_cpus(task: TaskConfig, view: View, inspector: Inspector) -> frozenset[int]:
+    members = view.members[task.name]
+    reach = inspector.allowed(members)
+    named = task.cpus or view.config.cpus or reach
+    cpus = named & reach
+    cause = f"it is confined to {format_cpu_list(reach)} and the configuration names {format_cpu_list(named)}"
+    if cpus and not task.cpus:
+        isolated = frozenset(cpu.id for cpu in view.host.cpus if cpu.isolated)
+        original = inspector.original_cpus(members) if isolated else frozenset()
+        if original and original <= isolated:
+            cpus, cause = cpus & isolated, f"it stays on the isolated CPUs {format_cpu_list(isolated)}"
+        elif task.role is Role.BACKGROUND:
+            cpus, cause = cpus - isolated, f"it stays off the isolated CPUs {format_cpu_list(isolated)}"
+    if not cpus:
+        raise InputError(f"{task.place}: task {task.name} has no CPU to go to: {cause}", "set its own `cpus`")
+    return cpus
+
+
+def _first_impossible(
+    problem: Problem, together: Mapping[str, tuple[str, ...]], apart: Mapping[str, tuple[str, ...]]
+) -> InputError:
+    ties, splits = (*together.values(),), (*apart.values(),)
+    one_more_each = [
+        *(replace(problem, together=ties[: count + 1], apart=()) for count in range(len(ties))),
+        *(replace(problem, apart=splits[: count + 1]) for count in range(len(splits))),
+    ]
+    first = next(at for at, partial in enumerate(one_more_each) if Space(partial).any() is None)
+    place, group = [*together.items(), *apart.items()][first]
+    kind = "together" if first < len(ties) else "apart"
+    reach = (
+        f"{task.name} on {format_cpu_list(task.cpus or ())}" for task in problem.tasks if task.name in group
+    )
+    return InputError(
+        f"{place}: these tasks cannot be kept {kind}, given where they may go: {', '.join(reach)}",
+        "drop a constraint or allow more CPUs",
+    )

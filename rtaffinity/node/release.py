@@ -1,0 +1,11 @@
+"""Giving everything back, for good."""
+
+from rtaffinity.node.memory import Memory
+from rtaffinity.placement import Placer, Released
+
+
+def release(placer: Placer, memory: Memory) -> Released:
+    # Forget first: if this is cut short, no later start may take the placement for one lost in a reboot.
+    if memory.held:
+        memory.hold(None)
+    return placer.release()

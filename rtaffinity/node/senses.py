@@ -1,0 +1,43 @@
+"""Reads latency, tasks, host and load, each as often as it needs, and makes ticks of them."""
+
+import time
+
+from rtaffinity.latency.sources import Sources
+from rtaffinity.load import ChangeDetector, LoadSampler, describe
+from rtaffinity.node.view import View
+from rtaffinity.tuning.plant import Cause, LoadSample, Tick, Upset
+
+TASKS_EVERY_S = 0.45  # Every fifth tick, with the little that each is late.
+LOAD_EVERY_S = 0.95
+
+
+class Senses:
+    def __init__(self, view: View, sources: Sources) -> None:
+        self._view, self._sources = view, sources
+        self._sampler, self.detector = LoadSampler(), ChangeDetector()
+        self._tasks_read_s = self._load_read_s = time.monotonic()
+        self._named = {task.interface.name for task in view.config.tasks if task.interface}
+        self._sampler.sample(view.members, self._load_read_s)
+        sources.follow(view.members)
+
+    def tick(self) -> Tick:
+        now_s, upsets, sample = time.monotonic(), [], None
+        if now_s - self._tasks_read_s >= TASKS_EVERY_S:
+            self._tasks_read_s = now_s
+            upsets += self._view.refresh_tasks()
+            if now_s - self._load_read_s >= LOAD_EVERY_S:
+                upsets += self._view.refresh_host()
+                sample = self._sample_load(now_s)
+                if change := self.detector.add(sample.load, now_s - sample.since_s):
+                    upsets.append(Upset(Cause.LOAD, f"the load changed: {change}"))
+            self._sources.follow(self._view.members)
+        return Tick(now_s, self._sources.read(), sample, upsets, self._sources.failures())
+
+    def _sample_load(self, now_s: float) -> LoadSample:
+        since_s, self._load_read_s = self._load_read_s, now_s
+        usage = self._sampler.sample(self._view.members, now_s)
+        # Containers' virtual interfaces come and go without end, and their traffic shows on a real one.
+        nics = [nic for nic in self._view.host.interfaces.values() if nic.driver or nic.name in self._named]
+        packets = {nic.name: nic.packets_hz or 0.0 for nic in nics}
+        irqs = {nic.name: nic.interrupts_hz or 0.0 for nic in nics}
+        return LoadSample(since_s, usage, describe(usage, packets, irqs))

@@ -1,0 +1,92 @@
+"""The host and the configured tasks on it, kept up to date. It only reads."""
+
+from collections.abc import Mapping
+
+from rtaffinity.config.values import Config
+from rtaffinity.cpulist import format_cpu_list
+from rtaffinity.errors import InputError
+from rtaffinity.host.watcher import HostWatcher
+from rtaffinity.model.members import Members
+from rtaffinity.node.wiring import wire
+from rtaffinity.tasks import Follower
+from rtaffinity.tuning.plant import Cause, Upset
+
+
+class View:
+    def __init__(self, config: Config, watcher: HostWatcher) -> None:
+        self.config = config
+        self.follower = Follower(config.tasks)
+        self.host = watcher.host
+        self.refused_irqs: dict[int, str] = {}
+        self.wiring = wire(config.tasks, self.host, self.refused_irqs)
+        self._watcher = watcher
+        self._threads = self.follower.refresh()
+        self.members = self._join()
+
+    @property
+    def present(self) -> frozenset[str]:
+        return frozenset(name for name, members in self.members.items() if members)
+
+    def refresh_tasks(self) -> list[Upset]:
+        """Threads and processes come and go all the time. Only a task's start, end or restart is news."""
+        before, self._threads = self._threads, self.follower.refresh()
+        if self._threads is before:
+            return []
+        self.members = self._join()
+        changes = {name: _task_change(before[name], now) for name, now in self._threads.items()}
+        return [Upset(Cause.TASKS, f"task {name} {change}") for name, change in changes.items() if change]
+
+    def refresh_host(self) -> list[Upset]:
+        old_cpus, old = self.host.cpus, self.wiring
+        self.host = self._watcher.refresh()
+        self.wiring = new = wire(self.config.tasks, self.host, self.refused_irqs)
+        if new.irqs != old.irqs:
+            self.members = self._join()
+        if self.host.cpus != old_cpus:
+            before, now = (format_cpu_list(cpu.id for cpu in cpus) for cpus in (old_cpus, self.host.cpus))
+            return [Upset(Cause.HOST, f"the online CPUs changed from {before} to {now}")]
+        if new != old:
+            critical, background = map(format_cpu_list, (new.interrupts.critical, new.interrupts.background))
+            where = f"critical ones arrive on CPUs {critical or 'none'}, others on {background or 'none'}"
+            return [Upset(Cause.HOST, f"the network's interrupts changed: {where}")]
+        return []
+
+    def faults(self) -> list[InputError]:
+        """Where the configuration does not fit the host now. Each may mend itself, as when a task starts."""
+        faults = [InputError(conflict) for conflict in self.follower.conflicts] + list(self.wiring.faults)
+        for task in self.config.tasks:
+            members = self.members[task.name]
+            if not members and not members.left_alone and not self._matches_immovable(task.match.irq):
+                remedy = "start it or correct its `match`; `rtaffinity check` shows what each task matches"
+                faults.append(InputError(f"{task.place}: task {task.name} matches nothing", remedy))
+        return faults
+
+    def remarks(self) -> list[str]:
+        """What matches but is not moved, and why."""
+        return [
+            *(
+                f"IRQ {irq} cannot move ({why}), so tasks are placed around it"
+                for irq, why in self.wiring.immovable.items()
+            ),
+            *(
+                f"thread {thread.tid} ({thread.name}) of task {name} is left alone: {why}"
+                for name, members in self.members.items()
+                for thread, why in members.left_alone
+            ),
+        ]
+
+    def _matches_immovable(self, pattern: str | None) -> bool:
+        return bool(
+            pattern and self.wiring.immovable and not self.wiring.faults and self.host.irqs_matching(pattern)
+        )
+
+    def _join(self) -> Mapping[str, Members]:
+        return {**self._threads, **{name: Members(irqs=irqs) for name, irqs in self.wiring.irqs.items()}}
+
+
+def _task_change(before: Members, now: Members) -> str | None:
+    if before is now or not (before or now):
+        return None
+    if not (before and now):
+        return "started" if now else "ended"
+    return "restarted" if before.pids.isdisjoint(now.pids) else None

@@ -1,0 +1,37 @@
+"""The part of a configuration that the trial loop needs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from rtaffinity.config.values import Config, SystemTest, Trials
+from rtaffinity.model.goal import Goal
+from rtaffinity.model.problem import Kind, Role
+
+
+@dataclass(frozen=True)
+class Job:
+    goals: Mapping[str, Goal]
+    """One for each measured task."""
+    background: frozenset[str] = frozenset()
+    """The tasks whose throughput a trial must not cut."""
+    tested: Mapping[str, SystemTest] = field(default_factory=dict)
+    """The tasks measured by a system test, which says nothing until it ends."""
+    limits: Trials = field(default_factory=Trials)
+
+    @classmethod
+    def of(cls, config: Config) -> "Job":
+        tasks = config.tasks
+        return cls(
+            {t.name: Goal(t.deadline_us, t.percentile, t.max_us) for t in tasks if t.latency},
+            frozenset(t.name for t in tasks if t.role is Role.BACKGROUND and t.kind is Kind.THREADS),
+            {t.name: t.latency for t in tasks if isinstance(t.latency, SystemTest)},
+            config.trials,
+        )
+
+    @property
+    def has_deadline(self) -> bool:
+        return any(goal.limit_us for goal in self.goals.values())
+
+    def among(self, present: frozenset[str]) -> "Job":
+        goals = {name: goal for name, goal in self.goals.items() if name in present}
+        return replace(self, goals=goals, background=self.background & present)

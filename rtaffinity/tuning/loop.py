@@ -1,0 +1,246 @@
+"""One search: the baseline, then trials, then a winner that fresh windows bear out, or no change."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
+from functools import reduce
+from operator import add
+
+from rtaffinity.errors import Error
+from rtaffinity.model.experience import Experience, Scenario, Tail
+from rtaffinity.model.problem import Assignment
+from rtaffinity.tuning.job import Job
+from rtaffinity.tuning.measurement import CLEAR_GAIN, Measurement
+from rtaffinity.tuning.plant import Advisor, Cause, Decision, Interrupted, Plant, Steps, wait_for
+from rtaffinity.tuning.progress import Progress
+from rtaffinity.tuning.result import Outcome, Result
+from rtaffinity.tuning.rig import Rig
+from rtaffinity.tuning.window import Ending, Patience, Plan
+
+SCREEN, LEG = 1 / 10, 1 / 6  # Shares of the longest window.
+FINALISTS, LEGS = 3, 3
+CONTENDER = 1.5  # How far above the best a short window may lie and still be the best in truth.
+
+
+def search(
+    plant: Plant, job: Job, progress: Progress, improve: bool = False, must_move: bool = False
+) -> Steps[Result]:
+    """`improve` lowers the tail even where the deadlines hold; `must_move` rules out staying as it is."""
+    job = job.among(plant.present())
+    rig = Rig(plant, job, progress)
+    improve = improve or not job.has_deadline
+    baseline = None
+    try:
+        plan = Plan(job.limits.window_s, SCREEN if improve or must_move else 1, Patience.THOROUGH)
+        baseline = yield from rig.baseline(plan)
+        plant.note(Decision("baseline", str(baseline), _numbers(baseline)))
+        if baseline.ending is Ending.UNKNOWN:
+            return Result(Outcome.UNKNOWN, baseline.remark, baseline)
+        if baseline.ending.holds and not improve and not must_move:
+            return Result(Outcome.MET, "the placement in force meets every deadline", baseline)
+        assert rig.usual
+        progress.enter(scenario := plant.scenario(rig.usual))
+        with closing(plant.advisor(scenario)) as advisor:
+            run = _Search(plant, job, progress, rig, scenario, advisor, baseline)
+            lowering = improve and baseline.ending.holds and not must_move
+            result = yield from (run.lower_tail() if lowering else run.meet_deadlines())
+            return (yield from run.conclude(result))
+    except Interrupted as interruption:
+        upset = interruption.upset
+        is_unmet = upset.cause in (Cause.BUDGET, Cause.GATE) and baseline and not baseline.ending.holds
+        return Result(Outcome.UNMET if is_unmet else Outcome.UNKNOWN, upset.text, baseline, upset=upset)
+    finally:
+        progress.window = progress.trying = None
+        plant.revert()
+
+
+class _Search:
+    def __init__(
+        self,
+        plant: Plant,
+        job: Job,
+        progress: Progress,
+        rig: Rig,
+        scenario: Scenario,
+        advisor: Advisor,
+        baseline: Measurement,
+    ) -> None:
+        self._plant, self._job, self._progress, self._rig = plant, job, progress, rig
+        self._scenario, self._advisor, self._baseline = scenario, advisor, baseline
+        self._plan = Plan(job.limits.window_s)
+        if job.has_deadline:
+            self._scales_us = {name: goal.limit_us for name, goal in job.goals.items() if goal.limit_us}
+        else:
+            self._scales_us = {name: max(t.estimate_us, 1.0) for name, t in baseline.tallies.items()}
+        for measurement in progress.measurements:
+            advisor.tell(measurement.trial())
+
+    def meet_deadlines(self) -> Steps[Result]:
+        while assignment := (yield from self._next()):
+            measurement = yield from self._hold(assignment, self._plan)
+            if measurement.ending is Ending.UNKNOWN:
+                return Result(Outcome.UNKNOWN, measurement.remark, self._baseline)
+            if measurement.ending.holds:
+                return self._met(measurement)
+        failure = f"none of {len(self._progress.measurements)} placements met every deadline"
+        best = min(self._progress.measurements, key=self._score, default=None)
+        if best is None or best.assignment is None or best.ending is Ending.HARMFUL:
+            return Result(Outcome.UNMET, f"{failure}, so nothing was changed", self._baseline)
+        # It may have been dropped by bad luck, and it was picked by good luck: only a new window tells.
+        best = yield from self._hold(best.assignment, replace(self._plan, patience=Patience.THOROUGH))
+        if best.ending.holds:
+            return self._met(best)
+        if best.ending is not Ending.UNKNOWN and self._beats(best, self._baseline):
+            return Result(Outcome.UNMET, f"{failure}; the best of them is applied", self._baseline, best)
+        return Result(Outcome.UNMET, f"{failure} or did better, so nothing was changed", self._baseline)
+
+    def lower_tail(self) -> Steps[Result]:
+        """Screen in short windows, choose among the best in longer ones, then duel with the baseline."""
+        outcome = Outcome.MET if self._job.has_deadline else Outcome.BEST
+        while assignment := (yield from self._next()):
+            bar = CONTENDER * min(map(self._score, [self._baseline, *self._progress.measurements]))
+            bars_us = {name: bar * scale_us for name, scale_us in self._scales_us.items()}
+            yield from self._measure(
+                assignment, replace(self._plan, share=SCREEN, bars_us=bars_us, patience=Patience.SPARING)
+            )
+        challenger = yield from self._choose_challenger()
+        if challenger is None:
+            return Result(outcome, "no placement came near the one in force, which stays", self._baseline)
+        legs = yield from self._duel(challenger)
+        if not legs:
+            return Result(
+                outcome, "the best placement failed when tried again; nothing was changed", self._baseline
+            )
+        baseline, winner = (reduce(add, side) for side in zip(*legs, strict=True))
+        legs_won = sum(self._score(theirs) < self._score(ours) for ours, theirs in legs)
+        if not (self._beats(winner, baseline) and legs_won > len(legs) / 2 and winner.meets_deadlines):
+            return Result(outcome, f"no gain: the best placement ({winner}) is not clearly better", baseline)
+        if self._job.has_deadline:
+            winner = yield from self._hold(challenger, self._plan)
+            if not winner.ending.holds:
+                return Result(outcome, f"the best placement was {winner}; nothing was changed", baseline)
+        gain = self._score(baseline) / self._score(winner)
+        return Result(outcome, f"the tail is {gain:.1f} times lower", baseline, winner)
+
+    def conclude(self, result: Result) -> Steps[Result]:
+        """Store what was learnt, and keep the winner."""
+        if result.winner is None:
+            self._plant.revert()
+        if not self._progress.measurements or result.outcome is Outcome.UNKNOWN:
+            return result
+        experience = _experience(self._scenario, self._progress, result, self._job)
+        try:
+            experience = yield from wait_for(self._advisor.conclude(experience))
+        except Error as error:  # The measurements stand without their explanation.
+            self._plant.note(Decision("warning", f"no policy was stored: {error}"))
+        if result.winner:
+            self._plant.accept(experience)
+        return replace(result, experience=experience)
+
+    def _next(self) -> Steps[Assignment | None]:
+        if self._progress.trials >= self._job.limits.budget:
+            return None
+        if assignment := (yield from self._rig.wait_for(self._advisor.ask())):
+            self._progress.trials += 1
+        return assignment
+
+    def _measure(self, assignment: Assignment, plan: Plan) -> Steps[Measurement]:
+        measurement = yield from self._rig.trial(self._scenario.problem, assignment, plan)
+        self._record(measurement)
+        return measurement
+
+    def _record(self, measurement: Measurement) -> None:
+        is_repeat = any(old.assignment == measurement.assignment for old in self._progress.measurements)
+        self._progress.record(measurement)
+        self._advisor.tell(measurement.trial())
+        best = min(self._progress.measurements, key=self._score)
+        numbers = _numbers(measurement) | {"trial": self._progress.trials, "best": best.assignment}
+        self._plant.note(Decision("retrial" if is_repeat else "trial", str(measurement), numbers))
+
+    def _hold(self, assignment: Assignment, plan: Plan) -> Steps[Measurement]:
+        """A whole window, and a second if the first passed too narrowly to confirm."""
+        measurement = yield from self._measure(assignment, plan)
+        if measurement.ending is Ending.PASSED:
+            measurement = yield from self._measure(assignment, plan)
+        return measurement
+
+    def _choose_challenger(self) -> Steps[Assignment | None]:
+        # Short windows are ranked by a lower percentile as well: their own rests on three samples.
+        def merit(measurement: Measurement) -> float:
+            return measurement.score(self._scales_us, steadied=True)
+
+        ranked = sorted(self._progress.measurements, key=merit)
+        bar = CONTENDER * min(map(merit, [self._baseline, *ranked]))
+        finalists = [measurement for measurement in ranked[:FINALISTS] if merit(measurement) <= bar]
+        if len(finalists) > 1:
+            for place, first in enumerate(finalists):
+                assert first.assignment
+                second = yield from self._measure(first.assignment, self._leg)
+                finalists[place] = first + second
+        best = min(finalists, key=merit, default=None)
+        return best.assignment if best and best.ending is not Ending.HARMFUL else None
+
+    def _duel(self, challenger: Assignment) -> Steps[list[tuple[Measurement, Measurement]]]:
+        """Windows that had no part in choosing it, in turns, so that a passing disturbance hits both."""
+        legs = []
+        for _ in range(LEGS):
+            ours = yield from self._rig.baseline(self._leg)
+            self._plant.note(Decision("baseline", str(ours), _numbers(ours)))
+            theirs = yield from self._measure(challenger, self._leg)
+            if {ours.ending, theirs.ending} & {Ending.HARMFUL, Ending.UNKNOWN}:
+                return []
+            legs.append((ours, theirs))
+        return legs
+
+    @property
+    def _leg(self) -> Plan:
+        return replace(self._plan, share=LEG, patience=Patience.THOROUGH)
+
+    def _score(self, measurement: Measurement) -> float:
+        return measurement.score(self._scales_us)
+
+    def _beats(self, one: Measurement, other: Measurement) -> bool:
+        return self._score(one) < CLEAR_GAIN * self._score(other)
+
+    def _met(self, winner: Measurement) -> Result:
+        narrowly = "" if winner.ending is Ending.CONFIRMED else ", but too narrowly to be confirmed"
+        return Result(Outcome.MET, f"every deadline is met{narrowly}", self._baseline, winner)
+
+
+def _numbers(measurement: Measurement) -> dict[str, object]:
+    return {
+        "assignment": measurement.assignment,
+        "ending": measurement.ending,
+        "latency_us": measurement.percentiles_us,
+        "max_us": measurement.maxima_us,
+        "samples": {name: tally.samples for name, tally in measurement.tallies.items()},
+        "misses": {name: tally.misses for name, tally in measurement.tallies.items()},
+    }
+
+
+def _experience(scenario: Scenario, progress: Progress, result: Result, job: Job) -> Experience:
+    before, after = result.baseline, result.in_force
+    assert before and after
+
+    def measured(latency_us: Mapping[str, float | None]) -> dict[str, float]:
+        return {name: value for name, value in latency_us.items() if value is not None}
+
+    return Experience(
+        scenario,
+        tuple(measurement.trial() for measurement in progress.measurements),
+        assignment=after.assignment,
+        met=result.outcome is not Outcome.UNMET,
+        latency_us=measured(after.percentiles_us),
+        baseline_us=measured(before.percentiles_us),
+        tails={
+            name: Tail(
+                goal.deadline_us,
+                goal.percentile,
+                before.tallies[name].histogram.buckets(),
+                after.tallies[name].histogram.buckets(),
+                before.tallies[name].max_us,
+                after.tallies[name].max_us,
+            )
+            for name, goal in job.goals.items()
+        },
+    )

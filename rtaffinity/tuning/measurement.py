@@ -1,0 +1,79 @@
+"""A finished window, and how it compares with another."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from rtaffinity.config.units import format_duration
+from rtaffinity.model.goal import Verdict
+from rtaffinity.model.problem import Assignment
+from rtaffinity.model.tally import Tally
+from rtaffinity.model.trial import Trial
+from rtaffinity.tuning.window import Ending
+
+CLEAR_GAIN = 0.9  # Two windows of one placement often differ by less.
+
+
+@dataclass(frozen=True)
+class Measurement:
+    assignment: Assignment | None
+    """None is the placement that was in force before the search."""
+    ending: Ending
+    tallies: Mapping[str, Tally]
+    remark: str = ""
+    """Why it was harmful or unknown."""
+
+    def __add__(self, other: "Measurement") -> "Measurement":
+        return replace(other, tallies={name: t + self.tallies[name] for name, t in other.tallies.items()})
+
+    def __str__(self) -> str:
+        figures = "; ".join(f"{name} {describe(tally)}" for name, tally in self.tallies.items())
+        return f"{self.ending}: {self.remark or figures}"
+
+    @property
+    def percentiles_us(self) -> dict[str, float | None]:
+        return {name: tally.percentile_us for name, tally in self.tallies.items()}
+
+    @property
+    def maxima_us(self) -> dict[str, float | None]:
+        return {name: tally.max_us for name, tally in self.tallies.items()}
+
+    @property
+    def meets_deadlines(self) -> bool:
+        return all(tally.verdict is Verdict.MET for tally in self.tallies.values())
+
+    def trial(self) -> Trial:
+        assert self.assignment is not None
+        return Trial(
+            self.assignment,
+            {name: tally.estimate_us for name, tally in self.tallies.items() if tally.samples},
+            cut_short=None in self.percentiles_us.values(),
+            starved=self.ending is Ending.HARMFUL,
+        )
+
+    def score(self, scales_us: Mapping[str, float], steadied: bool = False) -> float:
+        """The worst task's tail, in units of its scale. `steadied` blends in a ten times wider tail."""
+
+        def tail_us(tally: Tally) -> float:
+            if not steadied:
+                return tally.estimate_us
+            wider = min(10 * tally.goal.allowance(tally.samples), tally.samples // 2)
+            return math.sqrt(tally.estimate_us * tally.histogram.largest_us(wider))
+
+        if self.ending is Ending.HARMFUL:
+            return math.inf
+        heard = (name for name in scales_us if self.tallies[name].samples)
+        return max((tail_us(self.tallies[name]) / scales_us[name] for name in heard), default=math.inf)
+
+
+def describe(tally: Tally) -> str:
+    """`p99.9 87 µs, max 140 µs`, or the counts where the percentile is not known."""
+    if not tally.samples:
+        return "no samples"
+    if (percentile_us := tally.percentile_us) is not None:
+        text = f"p{tally.goal.percentile:g} {format_duration(percentile_us)}"
+    elif limit_us := tally.goal.limit_us:
+        text = f"{tally.misses} of {tally.samples} samples over {format_duration(limit_us)}"
+    else:
+        text = f"{tally.samples} samples"
+    return f"{text}, max {'beyond the histogram' if tally.max_us is None else format_duration(tally.max_us)}"

@@ -1,0 +1,179 @@
+from dataclasses import replace
+
+import pytest
+
+from rtaffinity.load import Usage
+from rtaffinity.tuning.plant import Cause, Upset
+from rtaffinity.tuning.progress import Progress
+from rtaffinity.tuning.result import Outcome
+from rtaffinity.tuning.window import Ending
+from tests.tuning.simulated import BAD, GOOD, Behaviour, SimulatedPlant, only, slower
+
+
+def accepted_seeds(miss_rate, burst, runs):
+    """One candidate, with its retry, against a baseline that misses."""
+    behave = only((0, 0), Behaviour(miss_rate, burst))
+    plants = (SimulatedPlant(behave, seed, cpus=1, tick_s=0.25) for seed in range(runs))
+    return [plant.seed for plant in plants if plant.search().outcome is Outcome.MET]
+
+
+@pytest.mark.parametrize("burst", [1, 3, 10])
+def test_twice_the_allowed_misses_is_accepted_in_at_most_one_run_of_twenty(burst):
+    assert len(seeds := accepted_seeds(2e-3, burst, 400)) <= 20, seeds
+
+
+@pytest.mark.parametrize("burst", [1, 3, 10])
+def test_a_tenth_of_the_allowed_misses_is_accepted_in_nine_runs_of_ten(burst):
+    assert len(accepted_seeds(1e-4, burst, 100)) >= 90
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_one_good_placement_is_found_and_confirmed_within_45_s(seed):
+    plant = SimulatedPlant(only((1, 0)), seed)
+
+    result = plant.search()
+
+    assert (result.outcome, result.winner.ending, plant.in_force) == (Outcome.MET, Ending.CONFIRMED, (1, 0))
+    assert 23 < plant.now_s < 45
+    assert result.baseline.percentiles_us == {"control": 600}
+    assert all(trial.cut_short for trial in plant.told[:-1])
+
+
+def test_a_placement_in_force_that_meets_the_deadline_is_left_alone():
+    plant = SimulatedPlant(lambda _: Behaviour(2e-4))
+
+    assert plant.search().outcome is Outcome.MET
+    assert plant.path == []
+
+
+def test_where_none_meets_the_deadline_the_best_is_held():
+    plant = SimulatedPlant(only((0, 1), replace(BAD, miss_us=300)))
+
+    result = plant.search()
+
+    assert (result.outcome, plant.in_force) == (Outcome.UNMET, (0, 1))
+    assert result.winner.percentiles_us == {"control": 300}
+    assert not plant.stored[0].met
+
+
+def test_the_budget_bounds_the_trials():
+    plant = SimulatedPlant(lambda _: BAD, cpus=8, budget=5)
+
+    assert plant.search().outcome is Outcome.UNMET
+    assert (plant.progress.trials, plant.in_force) == (5, None)
+
+
+def test_a_maximum_fails_a_placement_whose_percentile_holds():
+    spiky = Behaviour(3e-4, miss_us=5000)
+    plant = SimulatedPlant(only((1, 1), GOOD, spiky), max_us=1000)
+
+    assert (plant.search().outcome, plant.in_force) == (Outcome.MET, (1, 1))
+
+
+@pytest.mark.parametrize("rate_hz", [0, 20])
+def test_too_few_samples_are_unknown_and_move_nothing(rate_hz):
+    plant = SimulatedPlant(lambda _: Behaviour(rate_hz=rate_hz))
+
+    result = plant.search()
+
+    assert (result.outcome, plant.path) == (Outcome.UNKNOWN, [])
+    assert result.baseline.percentiles_us == {"control": None}
+    assert plant.now_s < 12
+
+
+def test_a_task_that_is_slow_because_it_is_stuck_is_still_rescued():
+    plant = SimulatedPlant(only((1, 0), GOOD, replace(BAD, rate_hz=20)))
+
+    assert (plant.search().outcome, plant.in_force) == (Outcome.MET, (1, 0))
+
+
+@pytest.mark.parametrize(
+    ("harm", "limits", "within_s"),
+    [
+        (Behaviour(rate_hz=0), {}, 0.8),
+        (Behaviour(bulk=Usage(0.3, 0.7, 0.0)), {}, 2.1),
+        (Behaviour(usual_us=5000), {"ceiling_us": 1000}, 0.21),
+    ],
+)
+def test_a_harmful_trial_is_undone_at_once_and_never_kept(harm, limits, within_s):
+    plant = SimulatedPlant(lambda cpus: harm if cpus else BAD, cpus=1, **limits)
+
+    result = plant.search()
+
+    (start_s, _), (end_s, back) = plant.path
+    assert (result.outcome, back, plant.told[0].starved) == (Outcome.UNMET, None, True)
+    assert end_s - start_s <= within_s
+
+
+def test_the_miss_budget_ends_the_search():
+    plant = SimulatedPlant(lambda _: BAD, cpus=8, miss_budget=500)
+
+    result = plant.search()
+
+    assert (result.upset.cause, plant.in_force) == (Cause.BUDGET, None)
+    assert 500 < plant.progress.misses < 600
+
+
+def test_a_closed_gate_allows_no_move():
+    plant = SimulatedPlant(only((1, 0)))
+    plant.forbidden = "the arm is enabled"
+
+    result = plant.search()
+
+    assert (result.outcome, result.reason, plant.path) == (Outcome.UNMET, "the arm is enabled", [])
+
+
+@pytest.mark.parametrize("cause", [Cause.HOST, Cause.TASKS, Cause.RIVAL, Cause.LOAD])
+def test_an_upset_discards_only_the_trial_in_force(cause):
+    plant, progress = SimulatedPlant(only((1, 0)), seed=1), Progress()
+
+    def upset_the_winner():
+        if plant.in_force == (1, 0) and cause is Cause.LOAD:
+            plant.packets_per_s = 10_000
+        elif plant.in_force == (1, 0):
+            plant.upsets.append(Upset(cause, "something happened"))
+
+    assert plant.search(progress, upset_the_winner).upset.cause is cause
+    assert plant.in_force is None
+    plant.packets_per_s, tried, plant.path = 1000, {cpus for _, cpus in plant.path} - {(1, 0), None}, []
+
+    assert plant.search(progress).outcome is Outcome.MET
+    assert tried
+    assert tried.isdisjoint(cpus for _, cpus in plant.path)
+
+
+def test_lost_samples_are_never_met():
+    plant, progress = SimulatedPlant(only((0, 0), Behaviour(lost=1)), cpus=1), Progress()
+
+    assert plant.search(progress).upset.cause is Cause.LOST
+    assert (plant.search(progress).outcome, plant.in_force) == (Outcome.UNMET, None)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_with_no_deadline_the_figures_come_from_windows_that_did_not_pick_the_winner(seed):
+    plant = SimulatedPlant(only((1, 1), GOOD, slower(GOOD, 2)), seed, deadline_us=None)
+
+    result = plant.search()
+
+    assert (result.outcome, plant.in_force) == (Outcome.BEST, (1, 1))
+    assert [cpus for _, cpus in plant.path[-6:]] == [None, (1, 1)] * 3
+    assert result.winner.tallies["control"].samples == result.baseline.tallies["control"].samples == 15_000
+    assert plant.now_s < 70
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_with_no_gain_it_goes_back_and_says_so(seed):
+    plant = SimulatedPlant(lambda _: GOOD, seed, deadline_us=None)
+
+    result = plant.search()
+
+    assert (result.outcome, plant.in_force) == (Outcome.BEST, None)
+    assert result.reason.startswith("no gain")
+
+
+def test_improve_lowers_a_tail_that_already_meets_its_deadline():
+    plant = SimulatedPlant(only((0, 1), GOOD, slower(GOOD, 1.8)))
+
+    result = plant.search(improve=True)
+
+    assert (result.outcome, result.winner.ending, plant.in_force) == (Outcome.MET, Ending.CONFIRMED, (0, 1))
