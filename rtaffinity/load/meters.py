@@ -12,6 +12,7 @@ from rtaffinity.tasks.rota import Rota
 IDLE = Usage(unserved=0.0)
 _FOLLOWER_LAG_S = 1.0
 _UNEXPLAINED_CPUS = 0.002
+_STEADY_SHARE = 0.05
 
 
 def total(usages: Iterable[Usage], running: float | None = None) -> Usage:
@@ -42,6 +43,10 @@ class ThreadMeter:
         self._counters = Schedstat(0, 0, 0)
         self._sleeps = 0
         self._unhindered: Usage | None = None
+
+    @property
+    def run_ns(self) -> int:
+        return self._counters.run_ns
 
     def read(self, procfs: Procfs, now: float, idle_until: float, may_starve: bool) -> Usage:
         """The rates since `read_at`. `may_starve` asks whether a thread that has not run wants to."""
@@ -88,9 +93,10 @@ class ProcessMeter:
         """The whole process's run time, which includes threads that came and went unseen."""
         self._procfs = procfs
         self._pid = pid
+        self._running_when_read = 0.0
         self._cpu_time_ns: int | None = None
-        self._active_rota = Rota()
-        self._idle_rota = Rota()
+        self._active_rota = Rota[int]()
+        self._idle_rota = Rota[int]()
 
     def follow(self, threads: Set[Thread], now: float, then: float | None) -> None:
         known = self.threads
@@ -111,7 +117,14 @@ class ProcessMeter:
         else:
             self.running = max(self._cpu_time_ns - before, 0) / 1e9 / span_s
 
+    @property
+    def is_steady(self) -> bool:
+        """Whether the process's clock suggests that its threads' last rates still hold."""
+        tolerance = max(_STEADY_SHARE * self.running, _UNEXPLAINED_CPUS)
+        return self.is_whole and self.running > 0 and abs(self.running - self._running_when_read) < tolerance
+
     def read_active(self, now: float, count: int) -> None:
+        self._running_when_read = self.running
         self._active_rota.add(self.active)
         for tid in self._active_rota.take(count):
             self.read(tid, now)
@@ -125,7 +138,9 @@ class ProcessMeter:
         return rest if rest > _UNEXPLAINED_CPUS or not self.active else 0.0
 
     def read_idle(self, now: float, count: int) -> None:
-        self._idle_rota.add(self.threads.keys() - self.active.keys())
+        # Those that have run the most in their lives are the likeliest to have run again.
+        idle = self.threads.keys() - self.active.keys()
+        self._idle_rota.add(sorted(idle, key=lambda tid: -self.threads[tid].run_ns))
         for tid in self._idle_rota.take(count):
             self.read(tid, now)
 

@@ -11,6 +11,7 @@ from rtaffinity.tasks.procfs import Procfs
 from rtaffinity.tasks.rota import Rota, ration
 
 _ACTIVE_READS = 100
+_STEADY_PROCESSES = 32
 _IDLE_READS = 200
 _SWEPT_THREADS = 8
 
@@ -22,7 +23,8 @@ class LoadSampler:
         self._members: Mapping[str, Members] = {}
         self._meters: dict[str, dict[int, ProcessMeter]] = {}
         self._by_tid: dict[int, ProcessMeter] = {}
-        self._sweep = Rota()
+        self._sweep = Rota[int]()
+        self._steady = Rota[ProcessMeter]()
         self._usage: Mapping[str, Usage] = {}
 
     def sample(self, members: Mapping[str, Members], now: float) -> Mapping[str, Usage]:
@@ -40,7 +42,9 @@ class LoadSampler:
         return self._usage
 
     def _read_threads(self, meters: list[ProcessMeter], now: float) -> None:
-        active = {meter: len(meter.active) for meter in meters if meter.active}
+        self._steady.add(meter for meter in meters if meter.active)
+        due = set(self._steady.take(_STEADY_PROCESSES))
+        active = {m: len(m.active) for m in meters if m.active and (m in due or not m.is_steady)}
         for meter, count in ration(_ACTIVE_READS, active):
             meter.read_active(now, count)
         stirring = {meter: len(meter.threads) - len(meter.active) for meter in meters if meter.unexplained}

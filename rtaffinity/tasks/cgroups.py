@@ -10,7 +10,8 @@ from rtaffinity.tasks.procfs import Procfs
 _UNIT_SUFFIXES = (".service", ".scope", ".socket", ".mount", ".swap")
 # The systemd and cgroupfs drivers of both engines. Podman's monitor, libpod-conmon-ID, is not inside.
 _CONTAINER = re.compile(r"/(?:docker[-/]|libpod-(?:payload-)?)([0-9a-f]{64})\b")
-_OUR_CPUSET = re.compile(r"/rtaffinity(?![^/]*\.(?:service|scope|slice))")
+# Placement makes its cpusets inside a process's own cgroup, where the process still counts as being.
+_OUR_CPUSET = re.compile(r"/rtaffinity-[0-9a-f]{8}-.*")
 _USER = re.compile(r"/user-(\d+)\.slice/")
 
 
@@ -27,12 +28,9 @@ class Cgroups:
 
 
 @lru_cache(maxsize=1024)
-def parse_cgroups(content: str, origin: Cgroups | None = None) -> Cgroups:
-    """A process in one of our own cpusets still counts as being at `origin`, from where we took it."""
-    paths = dict(re.findall(r"^\d+:([^:\n]*):(.*)$", content, re.MULTILINE))
-    for hierarchy, path in origin.paths if origin else ():
-        if _OUR_CPUSET.search(paths.get(hierarchy, "")):
-            paths[hierarchy] = path
+def parse_cgroups(content: str) -> Cgroups:
+    lines = re.findall(r"^\d+:([^:\n]*):(.*)$", content, re.MULTILINE)
+    paths = {hierarchy: _OUR_CPUSET.sub("", path) or "/" for hierarchy, path in lines}
     slices, units = [], []
     for part in paths.get("name=systemd", paths.get("", "")).split("/")[1:]:
         name = part.removeprefix("_")  # systemd's escape for names that the kernel might use.
@@ -44,8 +42,7 @@ def parse_cgroups(content: str, origin: Cgroups | None = None) -> Cgroups:
         # What lies below any other unit is its own affair, such as a container's systemd.
         if not name.startswith("user@"):
             break
-    all_paths = "\n".join(paths.values())
-    container, user = _CONTAINER.search(all_paths), _USER.search(all_paths)
+    container, user = _CONTAINER.search(content), _USER.search(content)
     return Cgroups(
         tuple(paths.items()),
         tuple(slices),

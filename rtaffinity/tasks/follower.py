@@ -12,11 +12,12 @@ from rtaffinity.tasks.containers import ContainerNames
 from rtaffinity.tasks.processes import News, ProcessTable, Wanted
 from rtaffinity.tasks.procfs import Procfs
 from rtaffinity.tasks.reserved import ReservedShares
-from rtaffinity.tasks.rota import ration
+from rtaffinity.tasks.rota import Rota, ration
 from rtaffinity.tasks.selector import Selector, Surroundings
 from rtaffinity.tasks.threads import ThreadTable
 
 _NAMES_PER_REFRESH = 400
+_POLLED_THREADS_PER_REFRESH = 500
 _THREADS_PER_SWEEP = 4
 _NO_CLAIMS = Claims({}, {})
 
@@ -60,6 +61,7 @@ class Follower:
         self._files = [file for selector in self._selectors for file in selector.files]
         self._reserved = ReservedShares(procfs)
         self._chosen: dict[int, _Chosen] = {}
+        self._unpolled = Rota[int]()
         self._claims: dict[int, Claims] = {}
         self._shares: dict[str, dict[int, Members]] = {task.name: {} for task in tasks}
         self._members: Mapping[str, Members] = {task.name: Members() for task in tasks}
@@ -121,13 +123,14 @@ class Follower:
         """The chosen processes whose threads have changed."""
         changed = set()
         named = {}
+        polled = self._due_for_polling(news)
         for pid, chosen in self._chosen.items():
             threads, has_run = chosen.threads, pid in news.ran
             has_changed = pid in news.read and threads.check_leader(self._table.stats[pid])
-            if has_run or chosen.scheduling_matters or pid in news.swept:
+            if pid in polled or chosen.scheduling_matters:
                 has_changed |= threads.check_scheduling()
-            if has_run or has_changed:
-                has_changed |= threads.check_births()
+            if has_run or has_changed or pid in news.spawned:
+                has_changed |= threads.check_births_and_exits(pid in news.spawned)
             if pid in news.swept:
                 has_changed |= threads.sweep(_THREADS_PER_SWEEP)
             if (has_run and chosen.names_matter) or threads.has_pending_names:
@@ -140,6 +143,17 @@ class Follower:
             if chosen.threads.check_names(chosen.names_matter and pid in news.ran, count):
                 changed.add(pid)
         return changed
+
+    def _due_for_polling(self, news: News) -> set[int]:
+        """Where no selector asks for a policy, it only decides who is left alone, and can wait its turn."""
+        self._unpolled.add((news.ran | news.swept) & self._chosen.keys())
+        due, threads_left = set(), _POLLED_THREADS_PER_REFRESH
+        while self._unpolled and threads_left > 0:
+            (pid,) = self._unpolled.take(1)
+            if pid in self._chosen:
+                due.add(pid)
+                threads_left -= len(self._chosen[pid].threads.stats)
+        return due
 
     def _share_out(self, pid: int) -> set[str]:
         """Returns the tasks whose part of the process has changed."""

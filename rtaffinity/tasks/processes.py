@@ -4,15 +4,18 @@ A process that has not run cannot have exec'd, renamed itself or made a thread, 
 so for a fraction of the cost of a file. What others do to a sleeping process is found by a slow sweep.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from rtaffinity.tasks.cgroups import Cgroups, parse_cgroups
-from rtaffinity.tasks.procfs import Procfs, Stat, cpu_time_ns
+from rtaffinity.tasks.procfs import Census, Procfs, Stat, cpu_time_ns
 from rtaffinity.tasks.rota import Rota
 
 _BUSY_PER_REFRESH = 64
 _SWEPT_PER_REFRESH = 8
+_MOST_IDS_TRACED = 200
+_IDS_IN_FLIGHT = 4
 YOUNG_REFRESHES = 3
 """Programs are moved, named and given their policy just after birth, so newcomers skip the queues."""
 
@@ -50,6 +53,8 @@ class News(NamedTuple):
     read: set[int]
     """Processes whose stat is fresh."""
     swept: set[int]
+    spawned: Collection[int]
+    """Processes that may have new threads."""
 
 
 class ProcessTable:
@@ -59,14 +64,14 @@ class ProcessTable:
         self._procfs = procfs
         self._wanted = wanted
         self._own_pid = own_pid
-        self._census: list[bytes] | None = None
+        self._census: Census | None = None
         self._cpu_times_ns: dict[int, int | None] = {}
         self._young: dict[int, int] = {}
-        self._busy = Rota()
-        self._sweep = Rota()
+        self._busy = Rota[int]()
+        self._sweep = Rota[int]()
 
     def refresh(self) -> News:
-        born = self._list_newcomers()
+        born, spawned = self._births()
         before = self._cpu_times_ns
         self._cpu_times_ns = now = {pid: cpu_time_ns(pid) for pid in (*before, *born)}
         ran = {pid for pid, spent_ns in now.items() if spent_ns != before.get(pid)}
@@ -83,14 +88,21 @@ class ProcessTable:
         if before:
             self._young.update(dict.fromkeys(born, YOUNG_REFRESHES))
         due &= now.keys()
-        return News({pid for pid in due if self._reread(pid)}, ran, due, set(swept))
+        return News({pid for pid in due if self._reread(pid)}, ran, due, set(swept), spawned)
 
-    def _list_newcomers(self) -> set[int]:
-        census = self._procfs.census()
-        if census and census == self._census:
-            return set()
-        self._census = census
-        return self._procfs.pids() - self._cpu_times_ns.keys() - {self._own_pid}
+    def _births(self) -> tuple[set[int], Collection[int]]:
+        """The new processes, and those that may have new threads."""
+        then, now = self._census, self._procfs.census()
+        self._census = now
+        if now and now == then:
+            return set(), ()
+        pids = self._procfs.pids()
+        born = pids - self._cpu_times_ns.keys() - {self._own_pid}
+        if not (then and now and 0 <= now.last_id - then.last_id <= _MOST_IDS_TRACED):
+            return born, pids
+        # Ids are given out in order. The last few may have been taken, but not yet in use, the last time.
+        ids = set(range(max(then.last_id - _IDS_IN_FLIGHT, 0) + 1, now.last_id + 1)) - pids
+        return born, {pid for tid in ids if (pid := self._procfs.process_of(tid))}
 
     def _reread(self, pid: int) -> bool:
         stat = self._procfs.stat(pid, pid)
@@ -110,10 +122,7 @@ class ProcessTable:
         if known and stat.is_kernel and stat.name == known.name:
             return known
         procfs, wanted = self._procfs, self._wanted
-        origin = known or self.processes.get(stat.parent)
-        cgroups = (
-            parse_cgroups(procfs.cgroups(pid), origin and origin.cgroups) if wanted.cgroups else _NOWHERE
-        )
+        cgroups = parse_cgroups(procfs.cgroups(pid)) if wanted.cgroups else _NOWHERE
         # Reading the arguments takes the process's memory-map lock, which its page faults need too.
         if (
             known

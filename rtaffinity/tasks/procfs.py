@@ -16,6 +16,7 @@ _PF_KTHREAD = 0x00200000
 _PF_NO_SETAFFINITY = 0x04000000
 _CPUCLOCK_SCHED = 2
 _MAX_READ_BYTES = 32768
+_PROCESS = re.compile(rb"\nTgid:\s*(\d+)")
 _SLEEPS = re.compile(rb"\nvoluntary_ctxt_switches:\s*(\d+)")
 
 
@@ -53,6 +54,13 @@ class Schedstat(NamedTuple):
     turns: int
 
 
+class Census(NamedTuple):
+    """It stays equal only while no thread is born or reaped."""
+
+    thread_count: int
+    last_id: int
+
+
 def parse_stat(content: bytes) -> Stat:
     head, _, tail = content.rpartition(b") ")
     fields = tail.split(b" ", 39)  # Field N of proc(5) is at N - 3.
@@ -86,9 +94,13 @@ class Procfs:
         except OSError:
             return 0
 
-    def census(self) -> list[bytes]:
-        """The number of threads and the last id given out: equal only while none is born or reaped."""
-        return self._read("loadavg").partition(b"/")[2].split()
+    def census(self) -> Census | None:
+        fields = self._read("loadavg").partition(b"/")[2].split()
+        return Census(*map(int, fields)) if fields else None
+
+    def process_of(self, tid: int) -> int | None:
+        pid = _PROCESS.search(self._read(f"{tid}/status"))
+        return int(pid[1]) if pid else None
 
     def stat(self, pid: int, tid: int) -> Stat | None:
         content = self._read(f"{pid}/task/{tid}/stat")

@@ -2,24 +2,24 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 Key = TypeVar("Key")
 
 
-class Rota:
+class Rota(Generic[Key]):
     """Ids that wait their turn. One that is already waiting keeps its place."""
 
     def __init__(self) -> None:
-        self._waiting: dict[int, None] = {}
+        self._waiting: dict[Key, None] = {}
 
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def add(self, ids: Iterable[int]) -> None:
+    def add(self, ids: Iterable[Key]) -> None:
         self._waiting.update(dict.fromkeys(ids))
 
-    def take(self, count: int) -> list[int]:
+    def take(self, count: int) -> list[Key]:
         taken = list(islice(self._waiting, count))
         for id_ in taken:
             del self._waiting[id_]

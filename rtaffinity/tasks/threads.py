@@ -16,8 +16,8 @@ class ThreadTable:
         self._pid = pid
         self._zombies: set[int] = set()
         self._young: dict[int, int] = {}
-        self._unchecked_names = Rota()
-        self._sweep = Rota()
+        self._unchecked_names = Rota[int]()
+        self._sweep = Rota[int]()
         self._reread(procfs.tids(pid))
         self._scheduling = self._expected_scheduling()
 
@@ -40,9 +40,10 @@ class ThreadTable:
             self._scheduling = policies_now, real_time, priorities
         return self._update({tid for tid, stat in self.stats.items() if not _is_scheduled_as(tid, stat)})
 
-    def check_births(self) -> bool:
-        """Call after `check_scheduling`, so that an exit cannot hide a birth from the count."""
-        if self._procfs.thread_count(self._pid) == len(self.stats) + len(self._zombies):
+    def check_births_and_exits(self, may_have_spawned: bool) -> bool:
+        """An exit can hide a birth from the count of threads, but then `may_have_spawned` is set."""
+        count = len(self.stats) + len(self._zombies)
+        if not may_have_spawned and self._procfs.thread_count(self._pid) == count:
             return False
         tids = self._procfs.tids(self._pid)
         self._zombies &= tids

@@ -306,3 +306,22 @@ def test_real_time_threads_are_surveyed_and_reserved_unless_managed(puppet, tag)
     assert (loop.thread.name, loop.thread.priority, loop.cpus) == ("loop", 1, {cpu})
     assert 20 < loop.wakeups_per_s < 130
     assert outside.reserved()[cpu] - inside.reserved().get(cpu, 0) == pytest.approx(loop.running, rel=0.5)
+
+
+def test_a_process_moved_into_a_real_cgroup_joins_its_unit(root, puppet, tag):
+    mounts = (Path("/sys/fs/cgroup", name) for name in ("systemd", "unified", ""))
+    mount = next((path for path in mounts if os.access(path / "cgroup.procs", os.W_OK)), None)
+    if mount is None:
+        pytest.skip("no cgroup hierarchy can be written here")
+    process, unit = puppet(), mount / f"{tag}.service"
+    by_unit, by_path = follow(a=Match(unit=tag)), follow(a=Match(cgroup=str(unit)))
+    grow_old(by_unit)
+    (unit / "sub").mkdir(parents=True)
+    try:
+        (unit / "sub/cgroup.procs").write_text(str(process.pid))
+        process("burn(0.001)")
+        assert tids(by_unit) == tids(by_path) == {process.pid}
+    finally:
+        process.stop()
+        (unit / "sub").rmdir()
+        unit.rmdir()

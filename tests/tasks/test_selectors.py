@@ -51,6 +51,7 @@ def follow(tree, **keys):
         ("0::/plant/arm", {"cgroup": "plant/*/"}, True),
         ("0::/plant/arm", {"cgroup": "/sys/fs/cgroup/plant"}, True),
         ("2:cpu,cpuacct:/a:b\n0::/", {"cgroup": "/sys/fs/cgroup/cpu/a:b"}, True),
+        ("0::/plant/rtaffinity-0123abcd-a", {"cgroup": "/plant/*"}, False),
         ("0::/plant/armature", {"cgroup": "/plant/arm"}, False),
         ("0::/system.slice/robot.service", {"unit": "robot", "cgroup": "/other"}, False),
         (f"0::/system.slice/docker-{OLD}.scope", {"container": OLD[:12]}, True),
@@ -73,7 +74,7 @@ def test_unit_of(tmp_path, cgroups, unit):
 
 def test_a_move_into_our_cpuset_keeps_the_member_and_another_move_does_not(tmp_path):
     follower = follow(tmp_path, cgroup="/plant")
-    for path, is_member in (("/plant", True), ("/rtaffinity-1f/a", True), ("/elsewhere", False)):
+    for path, is_member in (("/plant", True), ("/plant/rtaffinity-0123abcd-a", True), ("/elsewhere", False)):
         put_in(tmp_path, f"0::{path}")
         assert bool(follower.refresh()["a"]) == is_member
 
