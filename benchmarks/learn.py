@@ -39,7 +39,7 @@ _SHAPES = [("noisy", 4, 4), ("smal", 4, 4), ("noisy", 5, 4), ("smal", 3, 8), ("n
 
 
 def write_problem(folder: Path, kind: str, tasks: int, cpus: int, rng: random.Random) -> None:
-    """`noisy` flips 5 % of the planted labels. `smal` has some failed trials as negatives, and all else positive."""
+    """`noisy` flips 5 % of the planted labels. In `smal` only some failed trials are negative."""
     relations = {name: entry for name, entry in _RELATIONS.items() if cpus > 4 or not name.endswith("_ht")}
     literals = [
         (test, variables)
@@ -170,10 +170,10 @@ def compare(problems: Sequence[Path], trivial: Path, popper: str | None) -> None
         their_start_s = min(peer["cpu_seconds"] for peer in quickest)
         our_s = sum(max(0, ours[problem]["cpu_seconds"] - our_start_s) for problem in timed)
         their_s = sum(theirs[problem]["cpu_seconds"] - their_start_s for problem in timed)
+        say(f"\nStart-up: {our_start_s:.2f} s, and Popper's {their_start_s:.2f} s.")
         say(
-            f"\nStart-up: {our_start_s:.2f} s, and Popper's {their_start_s:.2f} s. Without it, on the {len(timed)} noisy"
+            f"The rest, on the noisy and smal problems that Popper ends: {our_s:.2f} s against {their_s:.2f} s."
         )
-        say(f"and smal problems that Popper finishes: {our_s:.2f} s, and Popper's {their_s:.2f} s.")
     if worse := [problem.name for problem, peer in theirs.items() if ours[problem]["cost"] > peer["cost"]]:
         raise click.ClickException(f"the cost is above Popper's on {', '.join(worse)}")
 

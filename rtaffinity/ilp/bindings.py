@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from rtaffinity.ilp.language import Literal
+from rtaffinity.ilp.task import Budget
 
 Values = tuple[int, ...]
 Bindings = dict[Values, int]
@@ -17,8 +18,19 @@ Background = Callable[[int, tuple[bool, ...], list[Values]], list[list[Values]] 
 that each call gives the other arguments. None if the predicate cannot be called like that."""
 
 
+_MAX_JOIN_BYTES = 40_000_000
+_BINDING_OVERHEAD_BYTES = 200
+_KEYS_IN_A_QUESTION = 250
+
+
+class Abandoned(Exception):
+    """A join would take too much memory, or time ran out."""
+
+
 class Evaluator:
-    def __init__(self, examples: Sequence[Values], arity: int, background: Background) -> None:
+    def __init__(
+        self, examples: Sequence[Values], arity: int, background: Background, budget: Budget
+    ) -> None:
         self._examples, self._arity, self._background = examples, arity, background
         self._everything = (1 << len(examples)) - 1
         self._having: list[dict[int, int]] = [defaultdict(int) for _ in range(arity)]
@@ -27,7 +39,8 @@ class Evaluator:
                 having[value] |= 1 << index
         self._answers: dict[tuple[int, tuple[bool, ...]], dict[Values, list[Values]]] = defaultdict(dict)
         self.start: Bindings = {(): self._everything}
-        self.steps = 0
+        self._budget = budget
+        self._max_bindings = _MAX_JOIN_BYTES // (_BINDING_OVERHEAD_BYTES + len(examples) // 16)
 
     def join(self, bindings: Bindings, literal: Literal, variables: int) -> Bindings | None:
         """The bindings after one more literal, in a clause that had this many variables."""
@@ -35,17 +48,23 @@ class Evaluator:
         bound = [variable for variable in literal.variables if variable < variables]
         calls = self._calls(bindings, bound)
         answers = self._answers[literal.predicate, mode]
-        if unasked := list(dict.fromkeys(key for _, key, _ in calls if key not in answers)):
-            found = self._background(literal.predicate, mode, unasked)
+        unasked = list(dict.fromkeys(key for _, key, _ in calls if key not in answers))
+        for start in range(0, len(unasked), _KEYS_IN_A_QUESTION):
+            keys = unasked[start : start + _KEYS_IN_A_QUESTION]
+            if not self._budget.spend(10 * len(keys)):
+                raise Abandoned
+            found = self._background(literal.predicate, mode, keys)
             if found is None:
                 return None
-            answers.update(zip(unasked, found, strict=True))
+            answers.update(zip(keys, found, strict=True))
         joined: Bindings = {}
         for values, key, examples in calls:
             for answer in answers[key]:
                 extended = values + answer
                 joined[extended] = joined.get(extended, 0) | examples
-        self.steps += 10 + len(calls) + len(joined)
+            if len(joined) > self._max_bindings:
+                raise Abandoned
+        self._budget.spend(10 + len(calls) + len(joined))
         return joined
 
     def _calls(self, bindings: Bindings, bound: list[int]) -> list[tuple[Values, Values, int]]:
@@ -67,4 +86,6 @@ class Evaluator:
                     alike &= self._having[variable][row[variable]]
                 calls.append((values, tuple([row[variable] for variable in bound]), alike))
                 rest ^= alike
+            if len(calls) > max(self._max_bindings, len(self._examples)):
+                raise Abandoned
         return calls

@@ -1,4 +1,4 @@
-"""Many example sets at once, as the columns of a matrix of 64-bit words. NumPy is quickest along the long axis."""
+"""Many example sets as the columns of a matrix of 64-bit words: NumPy is quickest along the long axis."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -14,12 +14,13 @@ from itertools import permutations
 from operator import or_
 from typing import NamedTuple
 
-from rtaffinity.ilp.bindings import Bindings, Evaluator
+from rtaffinity.ilp.bindings import Abandoned, Bindings, Evaluator
 from rtaffinity.ilp.language import Language, Literal
 from rtaffinity.ilp.task import Budget, Feature
 
-MAX_GROUPS_OF_A_SIZE = 50_000
-MAX_BINDINGS = 200_000
+_MAX_GROUPS_OF_A_SIZE = 25_000
+_MAX_FEATURE_BYTES = 25_000_000
+_FEATURE_OVERHEAD_BYTES = 600
 _MAX_VARIABLES_RENAMED = 4
 
 
@@ -52,12 +53,19 @@ class Groups:
         self._by_cover: dict[int, list[Feature]] = defaultdict(list)
         self.features: list[Feature] = []
         self.literals: list[tuple[Literal, ...]] = []  # For each feature.
+        self._max_features = _MAX_FEATURE_BYTES // (
+            _FEATURE_OVERHEAD_BYTES + (positives | negatives).bit_length() // 8
+        )
         self.size = 0
         self.complete = True  # Whether no group up to `size` was left out that could be of use.
 
     @property
     def exhausted(self) -> bool:
-        return not self._growing or self.size == self._language.max_body
+        return (
+            not self._growing
+            or self.size == self._language.max_body
+            or len(self.features) > self._max_features
+        )
 
     def grow(self) -> None:
         """Add the groups that have one more literal."""
@@ -67,23 +75,33 @@ class Groups:
         for parent in self._growing:
             bindings = None
             for child in self._children(parent):
-                if not self._budget.spend(20 + self._evaluator.steps):
+                if not self._budget.spend(20):
                     self.complete = False
                     return
-                self._evaluator.steps = 0
                 if (spelling := self._spelling(child)) in spellings:
                     continue
-                bindings = bindings or self._bindings(parent)
-                joined = self._evaluator.join(bindings, child.literals[-1], len(parent.types))
+                try:
+                    bindings = bindings or self._bindings(parent)
+                    joined = self._evaluator.join(bindings, child.literals[-1], len(parent.types))
+                except Abandoned:
+                    self.complete = False
+                    continue
                 if joined is None:
                     continue
                 spellings.add(spelling)
                 if promise := self._consider(child, joined):
                     larger.append((promise, child))
-            if len(larger) > MAX_GROUPS_OF_A_SIZE or len(spellings) > 8 * MAX_GROUPS_OF_A_SIZE:
+            if len(larger) > 2 * _MAX_GROUPS_OF_A_SIZE:
+                larger = sorted(larger, key=lambda entry: -entry[0])[:_MAX_GROUPS_OF_A_SIZE]
+                self.complete = False
+            if len(spellings) > 12 * _MAX_GROUPS_OF_A_SIZE or len(self.features) > self._max_features:
                 self.complete = False
                 break
-        self._growing = [group for _, group in sorted(larger, key=lambda entry: -entry[0])]
+        if self.size == 1:  # A chain reads best from the head's first variable.
+            larger.sort(key=lambda entry: (not entry[1].mentions, entry[1].mentions))
+        else:  # If time runs out, the likeliest have had their turn.
+            larger.sort(key=lambda entry: -entry[0])
+        self._growing = [group for _, group in larger]
 
     def _children(self, parent: _Group) -> Iterator[_Group]:
         arity = self._language.head.arity
@@ -145,9 +163,6 @@ class Groups:
             if mentions == self.must_mention and fp <= (0 if self._exact else 1):
                 return 0
         if not group.parts or self.size == self._language.max_body:
-            return 0
-        if len(bindings) > MAX_BINDINGS:
-            self.complete = False
             return 0
         parts = sorted(map(sorted, group.parts))
         state = _digest((sorted(bindings.items()), group.types, parts, mentions, bool(group.mentions)))

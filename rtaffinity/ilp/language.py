@@ -33,7 +33,7 @@ class Language:
     def literals(
         self, types: tuple[str, ...], bound: frozenset[int]
     ) -> Iterator[tuple[Literal, tuple[str, ...]]]:
-        """Each literal that can follow in a clause whose variables have these types, and the types after it."""
+        """Each literal that can follow variables of these types, and the types after it."""
         for index, predicate in enumerate(self.body):
             partial: list[tuple[tuple[int, ...], tuple[str, ...]]] = [((), types)]
             for wanted, is_input in zip(predicate.types, predicate.inputs, strict=True):
@@ -49,7 +49,7 @@ class Language:
                 yield Literal(index, chosen), known
 
     def clause(self, groups: Iterable[Sequence[Literal]]) -> str:
-        """Prolog text. Each group has body-only variables of its own, and its literals are in calling order."""
+        """Prolog text. Each group has its own body-only variables, and its literals in calling order."""
         numbers: dict[tuple[int, int], int] = {}
 
         def call(name: str, variables: Iterable[int], group: int) -> str:

@@ -10,6 +10,7 @@ from rtaffinity.ilp.solver import Solution, solve
 from rtaffinity.ilp.task import Budget
 
 _MIN_INTERIM_STEPS = 5_000
+_SHARE_FOR_GROWING = 0.8  # The rest of the time is for putting the newest features to use.
 
 
 @dataclass(frozen=True)
@@ -26,23 +27,26 @@ def learn(
     *,
     exact: bool = False,
     max_clauses: int | None = None,
-    stop: Callable[[], bool] | None = None,
+    time_used: Callable[[], float] = lambda: 0,
 ) -> Learned:
+    """`time_used` gives the share of the time limit that has passed."""
     positive = (1 << len(positives)) - 1
     negative = ((1 << len(negatives)) - 1) << len(positives)
-    budget = Budget(stop=stop)
-    evaluator = Evaluator([*positives, *negatives], language.head.arity, background)
+    budget = Budget(stop=lambda: time_used() > _SHARE_FOR_GROWING)
+    evaluator = Evaluator([*positives, *negatives], language.head.arity, background, budget)
     groups = Groups(language, evaluator, positive, negative, exact, budget)
 
     def rank(solution: Solution) -> tuple[int, ...]:
         return (solution.fn, solution.size) if exact else (solution.cost,)
 
+    def larger_groups_cannot_help() -> bool:
+        """A clause with one would cost, by its size alone, as much as the best program."""
+        return groups.size + 2 >= best.cost and not (exact and best.fn)
+
     best = Solution((), 0, 0, len(positives), len(positives), False)
     while True:
         groups.grow()
-        # A clause with a larger group would cost, by its size alone, as much as the best program.
-        too_large = groups.size + 2 >= best.cost and not (exact and best.fn)
-        last = groups.exhausted or too_large or budget.spent
+        last = groups.exhausted or larger_groups_cannot_help() or budget.spent
         found = solve(
             groups.features,
             positive,
@@ -50,12 +54,12 @@ def learn(
             max_body=language.max_body,
             exact=exact,
             max_clauses=max_clauses,
-            stop=stop,
-            max_steps=None if last else max(_MIN_INTERIM_STEPS, budget.steps // 2),
+            stop=lambda: time_used() > 1,
+            max_steps=None if last else max(_MIN_INTERIM_STEPS, budget.steps // 4),
             max_variables=language.max_vars - language.head.arity,
             must_mention=groups.must_mention,
         )
         best = min(found, best, key=rank)
-        if last or (found.optimal and groups.size + 2 >= best.cost and not (exact and best.fn)):
+        if last or (found.optimal and larger_groups_cannot_help()):
             program = (language.clause(groups.literals[index] for index in clause) for clause in best.clauses)
             return Learned(tuple(program), replace(best, optimal=found.optimal and groups.complete))

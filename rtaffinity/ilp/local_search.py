@@ -1,4 +1,4 @@
-"""Finds good programs sooner than a proof would: shake the program, then change a clause at a time while that helps."""
+"""Finds good programs sooner than the proof: shake one, then change a clause at a time while that helps."""
 
 import random
 from collections.abc import Generator, Iterator, Sequence

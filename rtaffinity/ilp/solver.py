@@ -1,4 +1,4 @@
-"""The solver's stages in order: a greedy program, the clauses that could beat it, and the best union of those."""
+"""The solver's stages: a greedy program, the clauses that could beat it, and the best union of those."""
 
 import math
 import sys

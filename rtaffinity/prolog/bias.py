@@ -1,4 +1,4 @@
-"""Reads Popper's bias.pl. It is an answer set program; Prolog reads the facts and plain rules that people write."""
+"""Reads Popper's bias.pl. It is an answer set program, of which Prolog can read the facts and plain rules."""
 
 import re
 from pathlib import Path

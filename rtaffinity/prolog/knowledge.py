@@ -24,7 +24,7 @@ def covered(program: str, goals: Sequence[str], knowledge: Path | None = None) -
 
 
 def read_knowledge(path: Path, problem: Problem) -> tuple[Relation, ...]:
-    """The relations over CPUs that the file defines and that hold somewhere on this host, in the file's order."""
+    """The file's relations over CPUs, in its order, less those that hold nowhere on this host."""
     built_in = vocabulary(problem)
     reserved = {"assign", "lp", *built_in, *(f"{level}_of" for level in Level)}
     text = read_source(path)

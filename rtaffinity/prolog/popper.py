@@ -12,7 +12,7 @@ from rtaffinity.prolog.bias import read_bias
 from rtaffinity.prolog.session import Session, decoded, quoted, read_source
 
 MAX_EXAMPLES = 100_000
-_KEYS_IN_A_REQUEST = 2000
+MAX_EXAMPLES_TIMES_TERMS = 10**9  # Each distinct argument has a bit for each example.
 _UNDEFINED, _FACTS, _RULES = range(3)
 
 
@@ -20,7 +20,7 @@ def learn_folder(
     folder: Path, *, exact: bool = False, timeout_s: float = 60, max_clauses: int | None = None
 ) -> tuple[Learned, list[str]]:
     """The result, and notes on what in the files had no effect."""
-    deadline = time.monotonic() + timeout_s
+    start = time.monotonic()
     notes: list[str] = []
     with Session() as prolog:
         language = read_bias(prolog, folder / "bias.pl", notes)
@@ -34,7 +34,7 @@ def learn_folder(
             background.answer,
             exact=exact,
             max_clauses=max_clauses,
-            stop=lambda: time.monotonic() > deadline,
+            time_used=lambda: (time.monotonic() - start) / timeout_s,
         )
     return learned, notes
 
@@ -44,6 +44,12 @@ def _read_examples(prolog: Session, path: Path, language: Language) -> tuple[lis
     rows = prolog.ask(f"examples({prolog.source(path)},{quoted(read_source(path))},{head.name},{head.arity})")
     if len(rows) > MAX_EXAMPLES:
         raise InputError(f"{path}: over {MAX_EXAMPLES:,} examples", "learn from a sample of them")
+    terms = sum(len(set(column)) for column in zip(*rows, strict=True))
+    if len(rows) * terms > MAX_EXAMPLES_TIMES_TERMS:
+        raise InputError(
+            f"{path}: {len(rows):,} examples of {terms:,} different terms are too many",
+            "learn from a sample of them",
+        )
     positives = [tuple(row[1:]) for row in rows if row[0]]
     if not positives:
         raise InputError(f"{path}: no positive example", f"add one as pos({head.name}(...)).")
@@ -73,19 +79,15 @@ class _Background:
         self.language = replace(language, body=tuple(body))
 
     def answer(self, index: int, mode: tuple[bool, ...], keys: list[Values]) -> list[list[Values]] | None:
-        """Where the bias gives no types or directions, a call that fails with an error shows what it left out."""
+        """Where the bias gives no types or directions, errors show which calls they would forbid."""
         if (index, mode) in self._uncallable:
             return None
         name = self.language.body[index].name
-        answers: list[list[Values]] = []
-        for start in range(0, len(keys), _KEYS_IN_A_REQUEST):
-            batch = list(map(list, keys[start : start + _KEYS_IN_A_REQUEST]))
-            failed, *reply = self._prolog.ask(f"answers({name},{list(map(int, mode))},{batch})")
-            if failed:
-                self._give_up(index, mode, lasting=reply[0], reason=decoded(reply[1]))
-                return None
-            answers += ([tuple(values) for values in found] for found in reply[0])
-        return answers
+        failed, *reply = self._prolog.ask(f"answers({name},{list(map(int, mode))},{list(map(list, keys))})")
+        if failed:
+            self._give_up(index, mode, lasting=reply[0], reason=decoded(reply[1]))
+            return None
+        return [[tuple(values) for values in found] for found in reply[0]]
 
     def _give_up(self, index: int, mode: tuple[bool, ...], lasting: bool, reason: str) -> None:
         call = f"{self.language.body[index].name}({','.join('in' if bound else 'out' for bound in mode)})"

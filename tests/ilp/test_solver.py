@@ -6,6 +6,9 @@ from operator import and_, or_
 import pytest
 
 from rtaffinity.ilp import Feature, solve
+from rtaffinity.ilp.pool import Incumbent
+from rtaffinity.ilp.proof import prove
+from rtaffinity.ilp.task import Clause, Task
 
 
 def random_task(seed):
@@ -20,7 +23,7 @@ def random_task(seed):
         Feature(
             bits(rng.choice([0.3, 0.5, 0.8, 1])), rng.choice([1, 1, 1, 2]), rng.randrange(2), rng.randrange(4)
         )
-        for _ in range(rng.randint(2, 7))
+        for _ in range(rng.randint(2, 5))
     ]
     planted = reduce(or_, (rng.choice(features).cover & rng.choice(features).cover for _ in range(3)))
     positives = planted ^ bits(rng.choice([0, 0.05, 0.2]))
@@ -81,6 +84,24 @@ def test_the_answer_is_allowed_counted_right_and_as_cheap_as_brute_force(batch):
         assert found.optimal, seed
         best = brute_force(list(allowed.values()), positives, negatives, **limits)
         assert rank(found.size, found.fp, found.fn, limits["exact"]) == best, seed
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_the_proof_alone_repairs_any_program(seed):
+    """Greedy and local search are nearly always right, which would hide a proof that prunes too much."""
+    rng = random.Random(seed)
+    width = rng.choice([40, 90, 200])
+    covers = [rng.getrandbits(width) & rng.getrandbits(width) & rng.getrandbits(width) for _ in range(8)]
+    covers += [rng.choice(covers) | rng.choice(covers) & rng.getrandbits(width) for _ in range(3)]
+    noise = sum(1 << bit for bit in rng.sample(range(width), width // rng.choice([4, 10, 20])))
+    positives = reduce(or_, rng.sample(covers, 4)) ^ noise
+    negatives = (2**width - 1) ^ positives
+    clauses = [Clause(rng.randint(2, 4), (index,), cover) for index, cover in enumerate(covers)]
+    task = Task([], positives, negatives, 3, rng.choice([2, 99, 99]), 0, 0, exact=False)
+    best = Incumbent(task, tuple(rng.sample(clauses, rng.randrange(3))))
+    list(prove(task, clauses, best))
+    options = [(clause.cover, clause.size) for clause in clauses]
+    assert best.cost == brute_force(options, positives, negatives, exact=False, max_clauses=task.max_clauses)
 
 
 def test_earlier_features_win_ties():

@@ -112,8 +112,8 @@ def test_a_request_that_outlasts_its_time_is_killed(tmp_path):
 
 def test_the_child_dies_with_its_parent():
     script = (
-        "from rtaffinity.prolog.session import Session as S; s = S(); s.load('m', ''); print(flush=True); s.load('m', %r)"
-        % ENDLESS
+        "from rtaffinity.prolog.session import Session; prolog = Session(); prolog.load('m', '');"
+        f"print(flush=True); prolog.load('m', {ENDLESS!r})"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:
         parent.stdout.readline()
