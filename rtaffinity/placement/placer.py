@@ -166,8 +166,9 @@ class Placer(Inspector):
 
     def _converge(self, manner: Manner, members: Mapping[str, Members] | None = None) -> Outcome:
         record, census = self._record, self._mover.census
+        if record.settled:  # Otherwise a mask may differ because we have not written it yet.
+            self._note_self_pins()
         record.settled = False
-        self._note_self_pins()
         pids = set()
         if members is not None:
             self._members = None

@@ -12,6 +12,10 @@ import time
 orders = {}
 
 
+def answer(number):
+    os.write(1, b"%d\n" % number)
+
+
 def obey(words):
     match words:
         case ["thread", *cpus]:
@@ -20,6 +24,9 @@ def obey(words):
             return born.get()
         case ["threads", count]:
             return [obey(["thread"]) for _ in range(int(count))][-1]
+        case ["pin", cpu]:
+            os.sched_setaffinity(0, [int(cpu)])
+            return 0
         case ["child"]:
             return os.posix_spawnp("sleep", ["sleep", "600"], os.environ)
         case ["churn"]:
@@ -34,8 +41,8 @@ def serve(born, cpus):
     orders[tid] = mine = queue.SimpleQueue()
     born.put(tid)
     while (words := mine.get()) != ["exit"]:
-        print(obey(words), flush=True)
-    print(tid, flush=True)
+        answer(obey(words))
+    answer(tid)
 
 
 def churn():
@@ -45,10 +52,10 @@ def churn():
 
 
 threading.stack_size(1 << 16)
-print(os.getpid(), flush=True)
+answer(os.getpid())
 for line in sys.stdin:
     words = line.split()
     if "by" in words:
         orders[int(words[-1])].put(words[:-2])
     else:
-        print(obey(words), flush=True)
+        answer(obey(words))

@@ -1,6 +1,7 @@
 """Real processes to place, and what the kernel says of them, read without the product's help."""
 
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -24,11 +25,16 @@ class Subject:
             text=True,
             start_new_session=True,
         )
-        self.pid = int(self.process.stdout.readline())
+        self.orders, self.answers = self.process.stdin, self.process.stdout
+        self.pid = self.answer()
+
+    def answer(self):
+        assert select.select([self.answers], [], [], 120)[0], "the subject does not answer"
+        return int(self.answers.readline())
 
     def ask(self, *words):
-        print(*words, file=self.process.stdin, flush=True)
-        answer = int(self.process.stdout.readline())
+        print(*words, file=self.orders, flush=True)
+        answer = self.answer()
         if words[0] == "child":
             self.children.append(answer)
         return answer
@@ -48,7 +54,8 @@ class Subject:
             for pid in (*self.children, self.pid):
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
-            self.process.communicate()
+            with self.process:
+                pass
 
 
 def tids_of(pid):

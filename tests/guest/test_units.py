@@ -1,0 +1,206 @@
+"""Units through AllowedCPUs, and their exact restoration."""
+
+import shlex
+from itertools import count
+
+import pytest
+
+from rtaffinity.errors import Error
+from rtaffinity.placement import DriftKind, Placer
+from tests.guest.machine import CGROUPS, UNITS, isolated_cpus, set_online, sh
+from tests.placement.faults import at_write, dies_at_write, refuse
+from tests.placement.subjects import mask, masks, on, state, until, whole
+
+
+def test_a_whole_unit_through_reload_restart_and_release(service, placer, bystanders):
+    motion, other = service("motion"), service("other", "CPUAffinity=0")
+    other.ask("thread", 1)
+    usual, settings = mask(motion.pid), motion.settings()
+    controllers = (CGROUPS / "cgroup.subtree_control").read_text()
+    changed = bystanders(motion.pid)
+
+    placer.apply({"motion": on(3)}, {"motion": motion.whole()})
+    placer.accept()
+    assert (motion.show("AllowedCPUs"), mask(motion.pid), changed()) == ("3", {3}, {})
+
+    sh("systemctl daemon-reload")
+    assert placer.drift() == []
+
+    motion.restart()
+    assert mask(motion.pid) == {3}
+    members = {"motion": motion.whole()}
+    assert placer.follow(members) == []
+    motion.ask("thread")
+    child = motion.ask("child")
+    late = service("late")
+    until(lambda: placer.follow(members) == [] and mask(late.pid) == usual and changed() == {})
+
+    assert placer.release().units == ["motion.service"]
+    assert masks(motion.pid) | masks(child) | masks(late.pid) == {frozenset(usual)}
+    assert (motion.settings(), changed()) == (settings, {})
+    assert (CGROUPS / "cgroup.subtree_control").read_text() == controllers
+
+
+def test_units_get_their_own_settings_back(service, placer):
+    (UNITS / "overridden.service.d").mkdir()
+    (UNITS / "overridden.service.d/override.conf").write_text("[Service]\nAllowedCPUs=0-1\n")
+    units = {
+        "plain": service("plain"),
+        "overridden": service("overridden"),
+        "runtime": service("runtime"),
+        "transient": service("transient", "AllowedCPUs=1", transient=True),
+    }
+    sh("systemctl set-property --runtime runtime.service AllowedCPUs=0,2")
+    before = state(*units.values()), [unit.settings() for unit in units.values()]
+
+    placer.apply(dict.fromkeys(units, on(3)), {name: unit.whole() for name, unit in units.items()})
+    sh("systemctl daemon-reload")
+    assert [(unit.show("AllowedCPUs"), mask(unit.pid)) for unit in units.values()] == [("3", {3})] * 4
+    placer.release()
+
+    assert (state(*units.values()), [unit.settings() for unit in units.values()]) == before
+    assert units["plain"].show("EffectiveCPUs") == "0-3"
+
+
+def test_a_unit_that_pins_itself_can_still_restart(service, placer):
+    servo = service("servo", "CPUAffinity=1")
+    servo.ask("thread", 2)
+    placer.apply({"servo": on(3)}, {"servo": servo.whole()})
+    assert masks(servo.pid) == {on(3)}
+
+    servo.restart()
+    loop = servo.ask("thread", 2)
+    assert placer.follow({"servo": servo.whole()}) == []
+    assert (masks(servo.pid), placer.drift()) == ({on(3)}, [])
+    placer.release()
+    assert (mask(servo.pid), mask(loop)) == ({1}, {2})
+
+
+def test_a_shared_unit_is_left_as_it_is(service, placer):
+    launch = service("launch")
+    planner = launch.ask("child")
+    before = state(launch), launch.settings()
+
+    placer.apply({"control": on(3)}, {"control": launch.whole()})
+    assert state(launch) == before[0] | {launch.pid: ({3}, before[0][launch.pid][1])}
+    assert launch.settings() == before[1]
+
+    placer.apply({"control": on(2)}, {"control": whole(launch.pid, planner)})
+    assert launch.show("AllowedCPUs") == "2"
+    placer.apply({"control": on(0), "plan": on(3)}, {"control": launch.whole(), "plan": whole(planner)})
+    assert (mask(launch.pid), mask(planner), launch.settings()) == ({0}, {3}, before[1])
+    placer.revert()
+    assert state(launch) == before[0]
+
+
+def test_a_rival_property_is_reported_and_a_slice_is_a_bound(service, placer, grown_up):
+    sh("systemctl set-property --runtime cell.slice AllowedCPUs=0-2")
+    arm = service("arm", "Slice=cell.slice")
+    members = {"arm": arm.whole()}
+    try:
+        assert placer.allowed(members["arm"]) == {0, 1, 2}
+        with pytest.raises(Error, match="confines its process .* to CPUs 0-2"):
+            placer.apply({"arm": on(3)}, members)
+        placer.apply({"arm": on(1)}, members)
+        sh("systemctl set-property --runtime arm.service AllowedCPUs=2")
+        placer.follow(members)
+        assert (DriftKind.UNIT, {1}, {2}) in [(d.kind, d.expected, d.found) for d in placer.drift()]
+        placer.reapply(members)
+        assert (mask(arm.pid), placer.drift()) == ({1}, [])
+        placer.release()
+    finally:
+        sh("systemctl set-property --runtime cell.slice AllowedCPUs=")
+
+
+def test_a_transient_unit_may_end_while_it_is_placed(service, placer):
+    job = service("job", transient=True)
+    placer.apply({"job": on(1)}, {"job": job.whole()})
+    sh("systemctl stop job.service")
+    placer.release()
+    assert job.settings()[1] == {}
+
+
+def test_an_unplugged_cpu_voids_the_placement_until_it_returns(service, placer, bystanders, unplug, grown_up):
+    motion, other = service("unplugged"), service("pinned", "CPUAffinity=1")
+    members, usual = {"motion": motion.whole()}, mask(motion.pid)
+    changed = bystanders(motion.pid)
+    placer.apply({"motion": on(3)}, members)
+    placer.accept()
+
+    unplug(3)
+    assert [(drift.kind, drift.found) for drift in placer.drift()] == [(DriftKind.OFFLINE, on())]
+    until(lambda: placer.follow(members) == [] and mask(other.pid) == {1})
+    with pytest.raises(Error, match="the online CPUs are 0-2"):
+        placer.apply({"motion": on(3)}, members)
+
+    set_online(3, True)
+    placer.reapply(members)
+    assert (mask(motion.pid), placer.drift()) == ({3}, [])
+    placer.release()
+    assert (mask(motion.pid), changed()) == (usual, {})
+
+
+def test_a_failure_or_a_kill_at_every_write_to_a_unit(service, spawn, run_dir, bystanders):
+    if isolated_cpus():
+        pytest.skip("slow, and the same without isolcpus")
+    motion, _ = service("faulty"), service("onlooker", "CPUAffinity=1")
+    members = {"motion": motion.whole()}
+    before, changed = motion.settings(), bystanders()
+
+    for number in count():
+        with Placer(run_dir) as placer, at_write(number, refuse) as hit:
+            try:
+                placer.apply({"motion": on(3)}, members)
+            except Error:
+                assert placer.in_force is None
+        assert changed() == {}, (number, hit)
+        if not hit:
+            break
+    assert motion.settings() == before
+
+    def place_and_release(placer):
+        placer.apply({"motion": on(3)}, members)
+        placer.release()
+
+    # Writes to the record come in fours, and are the same as on cgroup v1.
+    for number in count(0, 3):
+        killed = dies_at_write(number, Placer(run_dir), place_and_release)
+        with Placer(run_dir) as placer:
+            placer.release()
+        assert (motion.settings(), changed()) == (before, {}), number
+        if not killed:
+            break
+
+
+def test_placing_works_in_a_hardened_unit(service, run_dir, bystanders, nic_irq):
+    motion, launch = service("guarded", "User=nobody"), service("guarded2", "User=nobody", transient=True)
+    before, changed = (motion.settings(), launch.settings()), bystanders()
+    script = f"""
+import os, pathlib
+from rtaffinity.model.members import Members
+from rtaffinity.placement import Placer
+from rtaffinity.tasks import read_thread
+pids = {{"a": {motion.pid}, "b": {launch.pid}}}
+members = {{task: Members(frozenset([read_thread(pid, pid)]), frozenset([pid])) for task, pid in pids.items()}}
+members["irq"] = Members(irqs=frozenset([{nic_irq}]))
+with Placer(pathlib.Path("/run/hardened")) as placer:
+    placer.check(members)
+    placer.apply(dict.fromkeys(members, frozenset([3])), members)
+    print([os.sched_getaffinity(pid) for pid in pids.values()], placer.release())
+"""
+    switches = """NoNewPrivileges ProtectHome PrivateTmp PrivateDevices ProtectKernelModules ProtectKernelLogs
+        ProtectClock ProtectHostname RestrictNamespaces RestrictRealtime RestrictSUIDSGID LockPersonality
+        MemoryDenyWriteExecute"""
+    settings = [f"{switch}=yes" for switch in switches.split()] + [
+        "ProtectSystem=strict",
+        "RestrictAddressFamilies=AF_UNIX",
+        "SystemCallFilter=@system-service",
+        "CapabilityBoundingSet=CAP_SYS_NICE",
+        "RuntimeDirectory=hardened",
+        "ReadWritePaths=/run/systemd/system.control",
+        "ReadWritePaths=/run/systemd/transient",
+    ]
+    sh("mkdir -p /run/systemd/system.control")
+    output = sh(f"systemd-run -q --pipe -p {' -p '.join(settings)} python3 -c {shlex.quote(script)}")
+    assert output == "[{3}, {3}] released 2 threads, 2 units, 1 IRQ"
+    assert ((motion.settings(), launch.settings()), changed()) == (before, {})
