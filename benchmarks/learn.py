@@ -90,7 +90,7 @@ def measure(command: Sequence[str | Path], repeats: int) -> tuple[str, Result]:
     runs = []
     for _ in range(repeats):
         with subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
         ) as process:
             assert process.stdout
             output = process.stdout.read()
@@ -104,7 +104,7 @@ def measure(command: Sequence[str | Path], repeats: int) -> tuple[str, Result]:
 def run_ours(folder: Path, exact: bool) -> Result:
     command = [sys.executable, "-m", "rtaffinity", "learn", str(folder), "--json", f"--timeout={_TIMEOUT_S}"]
     output, usage = measure(command + ["--exact"] * exact, repeats=3)
-    return usage | dict(json.loads(output))
+    return usage | dict(json.loads(output[output.index("{") : output.rindex("}") + 1]))
 
 
 def run_popper(command: str, folder: Path) -> Result:
@@ -171,9 +171,7 @@ def compare(problems: Sequence[Path], trivial: Path, popper: str | None) -> None
         our_s = sum(max(0, ours[problem]["cpu_seconds"] - our_start_s) for problem in timed)
         their_s = sum(theirs[problem]["cpu_seconds"] - their_start_s for problem in timed)
         say(f"\nStart-up: {our_start_s:.2f} s, and Popper's {their_start_s:.2f} s.")
-        say(
-            f"The rest, on the noisy and smal problems that Popper ends: {our_s:.2f} s against {their_s:.2f} s."
-        )
+        say(f"The rest, on noisy and smal problems that Popper ends: {our_s:.2f} s against {their_s:.2f} s.")
     if worse := [problem.name for problem, peer in theirs.items() if ours[problem]["cost"] > peer["cost"]]:
         raise click.ClickException(f"the cost is above Popper's on {', '.join(worse)}")
 

@@ -9,11 +9,21 @@ from numpy.typing import NDArray
 Words = NDArray[np.uint64]
 Numbers = NDArray[Any]
 
+_SETS_AT_ONCE = 1024  # Bounds the memory that the copies on the way take.
 
-def pack(sets: Sequence[int], width: int) -> Words:
-    words = width // 64 + 1
-    content = b"".join([members.to_bytes(8 * words, "little") for members in sets])
-    return np.frombuffer(content, "<u8").reshape(len(sets), words).T.copy()
+
+def pack(sets: Sequence[int], within: int) -> Words:
+    """Each set's members that are in `within`. Words below its first member are left out."""
+    skipped = max(0, (within & -within).bit_length() - 1) // 64 * 64
+    words = (within >> skipped).bit_length() // 64 + 1
+    matrix = np.empty((words, len(sets)), "<u8")
+    for start in range(0, len(sets), _SETS_AT_ONCE):
+        chunk = sets[start : start + _SETS_AT_ONCE]
+        content = b"".join(
+            [((members & within) >> skipped).to_bytes(8 * words, "little") for members in chunk]
+        )
+        matrix[:, start : start + len(chunk)] = np.frombuffer(content, "<u8").reshape(-1, words).T
+    return matrix
 
 
 def unpack(sets: Words) -> NDArray[np.uint8]:

@@ -40,8 +40,8 @@ class _BeamSearch:
     def __init__(self, task: Task, budget: Budget) -> None:
         self._task = task
         self._budget = budget
-        self._width = (task.positives | task.negatives).bit_length()
-        self._covers = pack([feature.cover for feature in task.features], self._width)
+        self._examples = task.positives | task.negatives
+        self._covers = pack([feature.cover for feature in task.features], self._examples)
         self._sizes = np.array([feature.size for feature in task.features], int)
         self._variables = np.array([feature.variables for feature in task.features], int)
         self._mentions = np.array([feature.mentions for feature in task.features], int)
@@ -49,13 +49,13 @@ class _BeamSearch:
     def best_addition(self, covered: int) -> Clause | None:
         task = self._task
         best, best_gain = None, 0
-        beam = [Clause(1, (), task.positives | task.negatives)]
+        beam = [Clause(1, (), self._examples)]
         while beam:
             children: dict[tuple[int, int], tuple[float, Clause]] = {}
             for parent in beam:
                 used = list(parent.features)
                 fresh = parent.cover & ~covered
-                wanted, unwanted = pack([fresh & task.positives, fresh & task.negatives], self._width).T
+                wanted, unwanted = pack([fresh & task.positives, fresh & task.negatives], self._examples).T
                 tp, fp = count(self._covers & wanted[:, None]), count(self._covers & unwanted[:, None])
                 self._budget.spend(60 + 2 * steps_for(self._covers))
                 sizes = parent.size + self._sizes

@@ -9,26 +9,28 @@ from rtaffinity.ilp.bits import count
 from rtaffinity.ilp.pool import Incumbent, Pool
 from rtaffinity.ilp.task import Clause, Task
 
-_MAX_WORDS = 100_000  # Of the pool that it draws from, so that a move stays quick.
+# It draws from only so many clauses, so that a move stays quick.
+_MAX_CLAUSES = 20_000
+_MAX_BITS = 6_000_000
 
 
 def improve(task: Task, clauses: Sequence[Clause], best: Incumbent) -> Iterator[int]:
     """Never ends, and yields the steps that it takes."""
-    pool = Pool.of([*best.program, *clauses], task.positives, task.negatives)
-    clauses = [*best.program, *clauses]
-    merit = count(pool.positives) * task.miss_cost - count(pool.negatives) - pool.sizes
-    ranked = len(best.program) + np.argsort(-merit[len(best.program) :], kind="stable")
-    room = _MAX_WORDS // (len(pool.positives) + len(pool.negatives))
-    pool = pool.only(np.concatenate([np.arange(len(best.program)), ranked[:room]]))
+    room = _MAX_BITS // (task.positives | task.negatives).bit_length()
+    ranked = [
+        *best.program,
+        *sorted(clauses, key=lambda clause: task.cost((clause,)))[: min(room, _MAX_CLAUSES)],
+    ]
+    pool = Pool.of(ranked, task.positives, task.negatives)
     rng = random.Random(0)
     current, current_cost = list(range(len(best.program))), best.cost
     shaken, forced = current, 0
-    yield len(clauses)
+    yield 2 * len(clauses)
     while True:
         if forced:
             shaken = yield from _descend(task, pool, shaken, forced)
         shaken = yield from _descend(task, pool, shaken, 0)
-        program = tuple(clauses[number] for number in pool.numbers[shaken])
+        program = tuple(ranked[column] for column in shaken)
         cost = task.cost(program)
         best.offer(program)
         if cost <= current_cost or rng.random() < 0.5 ** (cost - current_cost):

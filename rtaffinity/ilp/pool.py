@@ -21,13 +21,9 @@ class Pool:
 
     @classmethod
     def of(cls, clauses: Sequence[Clause], positives: int, negatives: int) -> Self:
-        def covered(examples: int) -> Words:
-            skipped = max(0, (examples & -examples).bit_length() - 1)
-            sets = [(clause.cover & examples) >> skipped for clause in clauses]
-            return pack(sets, examples.bit_length() - skipped)
-
+        covers = [clause.cover for clause in clauses]
         sizes = np.array([clause.size for clause in clauses], np.int32)
-        return cls(np.arange(len(clauses)), sizes, covered(positives), covered(negatives))
+        return cls(np.arange(len(clauses)), sizes, pack(covers, positives), pack(covers, negatives))
 
     def __len__(self) -> int:
         return len(self.sizes)

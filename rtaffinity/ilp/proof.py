@@ -11,7 +11,7 @@ from collections.abc import Generator, Iterator, Sequence
 
 import numpy as np
 
-from rtaffinity.ilp.bits import count, pack
+from rtaffinity.ilp.bits import pack
 from rtaffinity.ilp.branching import Branching
 from rtaffinity.ilp.pool import Incumbent, Pool
 from rtaffinity.ilp.task import Clause, Task, union
@@ -26,9 +26,14 @@ def prove(task: Task, clauses: Sequence[Clause], best: Incumbent) -> Iterator[in
     while True:
         aside = sum(cores)
         positives = task.positives & ~aside
-        pool = Pool.of(clauses, positives, task.negatives & ~aside)
-        affordable = pool.sizes + count(pool.negatives) + len(cores) < best.cost
-        pool = pool.only(np.flatnonzero(affordable & (count(pool.positives) * task.miss_cost > pool.sizes)))
+        negatives = task.negatives & ~aside
+        useful = [
+            clause
+            for clause in clauses
+            if (clause.cover & positives).bit_count() * task.miss_cost > clause.size
+            and clause.size + (clause.cover & negatives).bit_count() + len(cores) < best.cost
+        ]
+        pool = Pool.of(useful, positives, negatives)
         yield len(clauses) + pool.steps
         if len(pool) <= _MAX_CLAUSES_COMPARED:
             before = len(pool)
@@ -37,7 +42,7 @@ def prove(task: Task, clauses: Sequence[Clause], best: Incumbent) -> Iterator[in
         branching = Branching(task.miss_cost, task.max_clauses, best.cost - len(cores))
         for steps, numbers in branching.search(pool, positives.bit_count()):
             if numbers is not None:
-                program = tuple(clauses[number] for number in numbers)
+                program = tuple(useful[number] for number in numbers)
                 best.offer(program)
                 wrong = union(program) ^ task.positives
                 tight = [core for core in cores if (core & wrong).bit_count() == 1]
@@ -54,7 +59,7 @@ def _cores(task: Task, clauses: Sequence[Clause], covered: int) -> Generator[int
     """Disjoint cores among the examples that the best program leaves out, each as a set of examples."""
     free = task.negatives & ~covered
     covers = sorted((clause.cover for clause in clauses), key=lambda cover: -(cover & free).bit_count())
-    words = pack(covers, (task.positives | task.negatives).bit_length())
+    words = pack(covers, task.positives | task.negatives | 1)  # From word 0, so that a bit keeps its place.
     known: dict[int, int] = {}
 
     def clauses_covering(example: int) -> int:

@@ -12,6 +12,9 @@ from rtaffinity.ilp.pool import Incumbent
 from rtaffinity.ilp.proof import prove
 from rtaffinity.ilp.task import Budget, Clause, Feature, Task
 
+_HEAD_START_STEPS = 2000  # For local search: the better the program, the shorter the proof.
+_EQUAL_TURNS_STEPS = 200_000  # After this much local search, most of the work goes to the proof.
+
 
 @dataclass(frozen=True)
 class Solution:
@@ -80,9 +83,9 @@ def _select(task: Task, clauses: Sequence[Clause], best: Incumbent, budget: Budg
     if not clauses or not task.max_clauses:
         return True
     searching, proving = improve(task, clauses, best), prove(task, clauses, best)
-    searched = proved = 0
+    searched, proved = -_HEAD_START_STEPS - 3 * len(clauses), 0
     while True:
-        if searched <= min(proved + 2000, 200_000 + proved // 8):
+        if searched <= min(proved, _EQUAL_TURNS_STEPS + proved // 8):
             steps = next(searching)
             searched += steps
         elif (steps := next(proving, -1)) < 0:
