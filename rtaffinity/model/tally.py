@@ -11,6 +11,7 @@ from rtaffinity.model.batch import Batch
 from rtaffinity.model.goal import Goal, Verdict
 from rtaffinity.model.histogram import Histogram
 
+ENDLESS_BURST = 1000  # Misses in a row that no passing stall explains.
 _OVERFLOW_RATIO = 10  # What a miss of unknown size counts as in an estimate, in deadlines.
 
 
@@ -40,7 +41,10 @@ class Bursts:
             else:
                 self.recent.append(Burst(sample, sample, 1))
                 self.count += 1
-        self._samples += len(missed)
+        self.skip(len(missed))
+
+    def skip(self, samples: int) -> None:
+        self._samples += samples
 
 
 def count_above(batch: Batch, limit_us: float | None) -> int:
@@ -133,4 +137,5 @@ class Tally:
     def is_hopeless(self, planned_samples: float) -> bool:
         """Whether the whole window must fail, and by more than one stall of the machine explains."""
         allowance = self.goal.allowance(max(planned_samples, self.goal.fewest_samples))
-        return self.misses > allowance and (self.bursts.count >= 3 or self.misses > 10 * allowance)
+        is_gross = self.misses > min(10 * allowance, allowance + ENDLESS_BURST)
+        return is_gross or (self.misses > allowance and self.bursts.count >= 3)

@@ -9,13 +9,11 @@ from rtaffinity.errors import Error, InputError
 from rtaffinity.node.node import Node
 from rtaffinity.node.problem import idle_problem
 from rtaffinity.tuning.job import Job
-from rtaffinity.tuning.loop import search
-from rtaffinity.tuning.plant import Cause, Decision, Steps, T
+from rtaffinity.tuning.persist import persist
+from rtaffinity.tuning.plant import Steps, T
 from rtaffinity.tuning.progress import Progress
 from rtaffinity.tuning.result import Result
 
-ATTEMPTS = 8
-_FINAL = (Cause.GATE, Cause.BUDGET, Cause.RIVAL)
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -36,20 +34,7 @@ def tune(node: Node, progress: Progress, on_tick: Callable[[], None], improve: b
         raise InputError(f"{node.config.place}: no critical task can be moved: {node.view.remarks()[0]}")
     idle_problem(node.view, node.ground.placer)
     with _deferring_signals() as caught, node:
-        return _drive(node, _persist(node, job, progress, improve), on_tick, caught)
-
-
-def _persist(node: Node, job: Job, progress: Progress, improve: bool) -> Steps[Result]:
-    """Search again after an upset that has passed, keeping the trials that it did not void."""
-    wanted = node.present()
-    for attempt in range(1, ATTEMPTS + 1):
-        result = yield from search(node, job, progress, improve)
-        if not result.upset or result.upset.cause in _FINAL or attempt == ATTEMPTS:
-            break
-        if job.goals.keys() & wanted - node.present():
-            break
-        node.note(Decision("discard", f"{result.reason}; starting from the baseline again"))
-    return result
+        return _drive(node, persist(node, job, progress, improve), on_tick, caught)
 
 
 def _drive(node: Node, steps: Steps[T], on_tick: Callable[[], None], caught: list[int]) -> T:

@@ -128,17 +128,16 @@ class Node:
         while self._advisor and self._advisor.warnings:
             self.note(self._advisor.warnings.pop(0))
         if self.config.mode is not Mode.OBSERVE:
-            self._warn_once(self._placer.follow(self.view.members))
+            self.warn_once(self._placer.follow(self.view.members))
         if not tick.sample:
             return tick
-        self._warn_once(self.view.remarks())
+        self.warn_once(self.view.remarks())
         self._step_aside()
         return replace(tick, upsets=[*tick.upsets, *self._look_for_rivals()])
 
     def reapply(self) -> None:
         self._placer.reapply(self.view.members)
-        self.drift = []
-        self._moved()
+        self.moved()
 
     def present(self) -> frozenset[str]:
         return self.view.present
@@ -163,7 +162,7 @@ class Node:
             return
         members = self.view.members
         if not self._is_trying:
-            self._warn_once(self._overridden_pins(placement))
+            self.warn_once(self._overridden_pins(placement))
         self._is_trying = False
         try:
             self._placer.apply(placement, members)
@@ -173,14 +172,13 @@ class Node:
             self.view.refresh_host()
             raise Interrupted(Upset(Cause.HOST, refusal.message)) from None
         finally:
-            self.drift = []
-            self._moved()
+            self.moved()
 
     def revert(self) -> None:
         if self._is_trying:
             self._is_trying = False
             self._placer.revert()
-            self._moved()
+            self.moved()
 
     def accept(self, experience: Experience) -> None:
         self.hold(Held.of(experience))
@@ -195,8 +193,9 @@ class Node:
     def start_window(self, seconds: float) -> None:
         self.sources.start_window(seconds)
 
-    def _moved(self) -> None:
+    def moved(self) -> None:
         self.moves += 1
+        self.drift = []
         self._step_aside()
 
     def _step_aside(self) -> None:
@@ -211,7 +210,7 @@ class Node:
             try:
                 self.reapply()
             except Error as error:
-                self._warn_once([str(error)])
+                self.warn_once([str(error)])
         known = {(drift.task, drift.kind) for drift in before}
         return [
             Upset(Cause.HOST, drift.text)
@@ -228,7 +227,7 @@ class Node:
             for name in pinned
         ]
 
-    def _warn_once(self, texts: list[str]) -> None:
+    def warn_once(self, texts: list[str]) -> None:
         if len(self._said) > _REMARKS_KEPT:
             self._said.clear()
         for text in texts[:10]:

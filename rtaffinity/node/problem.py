@@ -67,9 +67,11 @@ def idle_problem(view: View, inspector: Inspector, absent_too: bool = False) -> 
     return problem
 
 
-def loaded_problem(view: View, inspector: Inspector, usage: Mapping[str, Usage]) -> Problem:
+def loaded_problem(
+    view: View, inspector: Inspector, usage: Mapping[str, Usage], absent_too: bool = False
+) -> Problem:
     """The present tasks, as wide as their load needs. Raises Error if every assignment overfills a CPU."""
-    idle, reserved = idle_problem(view, inspector), view.follower.reserved()
+    idle, reserved = idle_problem(view, inspector, absent_too), view.follower.reserved()
     configs = {task.name: task for task in view.config.tasks}
 
     def loaded(task: Task) -> Task:

@@ -87,7 +87,9 @@ class _Search:
         if best is None or best.assignment is None or best.ending is Ending.HARMFUL:
             return Result(Outcome.UNMET, f"{failure}, so nothing was changed", self._baseline)
         # It may have been dropped by bad luck, and it was picked by good luck: only a new window tells.
-        best = yield from self._hold(best.assignment, replace(self._plan, patience=Patience.THOROUGH))
+        best = yield from self._hold(
+            best.assignment, replace(self._plan, patience=Patience.THOROUGH), twice=True
+        )
         if best.ending.holds:
             return self._met(best)
         if best.ending is not Ending.UNKNOWN and self._beats(best, self._baseline):
@@ -157,10 +159,10 @@ class _Search:
         numbers = _numbers(measurement) | {"trial": self._progress.trials, "best": best.assignment}
         self._plant.note(Decision("retrial" if is_repeat else "trial", str(measurement), numbers))
 
-    def _hold(self, assignment: Assignment, plan: Plan) -> Steps[Measurement]:
-        """A whole window, and a second if the first passed too narrowly to confirm."""
+    def _hold(self, assignment: Assignment, plan: Plan, twice: bool = False) -> Steps[Measurement]:
+        """A whole window. A narrow pass, or one after a failure, may be luck and needs a second."""
         measurement = yield from self._measure(assignment, plan)
-        if measurement.ending is Ending.PASSED:
+        if measurement.ending is Ending.PASSED or (twice and measurement.ending.holds):
             measurement = yield from self._measure(assignment, plan)
         return measurement
 

@@ -32,6 +32,8 @@ class Progress:
     def enter(self, scenario: Scenario) -> None:
         if self.scenario is None or not self._still_holds(self.scenario, scenario):
             self.measurements = []
+        elif self.load_upsets:
+            self.load_upsets = PATIENCE_WITH_LOAD  # The change was a passing one, or the trial's own doing.
         self.scenario = scenario
 
     def record(self, measurement: Measurement) -> None:

@@ -14,10 +14,11 @@ from rtaffinity.tuning.job import Job
 from rtaffinity.tuning.measurement import Measurement
 from rtaffinity.tuning.plant import Cause, Interrupted, LoadSample, Plant, Steps, T, Tick, Upset
 from rtaffinity.tuning.progress import Progress
-from rtaffinity.tuning.window import DEFAULT_LONGEST_S, WARM_UP_S, Ending, Plan, Window
+from rtaffinity.tuning.window import DEFAULT_LONGEST_S, WARM_UP_S, Ending, Patience, Plan, Window
 
 GATE_EVERY_S = 0.5
 LINGER_S = 1.0
+GLANCE_S = 2.0
 SHORTEST_SILENCE_S = 0.5
 UNHEARD_S = 10.0  # How long the placement in force may give no samples.
 RATE_KNOWN_S = 5.0
@@ -84,12 +85,12 @@ class Rig:
 
     def trial(self, problem: Problem, assignment: Assignment, plan: Plan) -> Steps[Measurement]:
         self._heed((yield from self.wait_for(gate := self._plant.gate())))
+        # Samples from before the move may still arrive. A high one is this trial's only if none came before.
+        grace_s = WARM_UP_S if self._over_ceiling_s > self._now_s - 2 else 0
         self._plant.apply(problem.placement(assignment))
         window = Window(self._job.goals, plan, self._now_s)
         try:
             window = yield from self._open(plan, assignment)
-            # Samples from before the move may still arrive. They are this trial's only if none came before.
-            ceiling_from_s = window.start_s + (WARM_UP_S if self._over_ceiling_s > self._now_s - 2 else 0)
             gate_due_s = self._now_s + GATE_EVERY_S
             while True:
                 tick = yield from self._feed(window)
@@ -98,7 +99,7 @@ class Rig:
                     if self._now_s >= gate_due_s:
                         gate, gate_due_s = self._plant.gate(), self._now_s + GATE_EVERY_S
                 self._spend_misses(tick)
-                if harm := self._harm(window, tick, ceiling_from_s):
+                if harm := self._harm(window, tick, window.start_s + grace_s):
                     break
                 if measurement := self._judge(window, tick, assignment):
                     return measurement
@@ -112,6 +113,11 @@ class Rig:
         self._plant.revert()
         yield from self._pause(2 * WARM_UP_S)
         return Measurement(assignment, Ending.HARMFUL, window.tallies, harm)
+
+    def glance(self, problem: Problem, assignment: Assignment) -> Steps[str | None]:
+        """Try a placement that was confirmed before, only to see gross harm. Returns that harm."""
+        measurement = yield from self.trial(problem, assignment, Plan(GLANCE_S, patience=Patience.SPARING))
+        return str(measurement) if measurement.ending in (Ending.HARMFUL, Ending.DROPPED) else None
 
     def _open(self, plan: Plan, assignment: Assignment | None, tests: bool = True) -> Steps[Window]:
         if tests:

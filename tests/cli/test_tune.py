@@ -128,7 +128,7 @@ def test_only_if_stops_a_trial_in_force(scene):
     [
         ({"control": DEADLINE | {"dedline": "1ms"}}, {}, "dedline"),
         ({"control": {"deadline": 250}}, {}, "no unit"),
-        ({"control": DEADLINE}, {"cpus": "0-4000"}, "this machine has no CPU"),
+        ({"control": DEADLINE}, {"cpus": "0,4000"}, "this machine has no CPU"),
         ({"control": DEADLINE, "ghost": {}}, {}, "task ghost matches nothing"),
         ({"control": DEADLINE | {"interface": "absent0"}}, {}, "no interface 'absent0'"),
         (

@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from rtaffinity.load import Usage
+from rtaffinity.tuning.persist import persist
 from rtaffinity.tuning.plant import Cause, Upset
 from rtaffinity.tuning.progress import Progress
 from rtaffinity.tuning.result import Outcome
@@ -84,7 +85,7 @@ def test_too_few_samples_are_unknown_and_move_nothing(rate_hz):
 def test_a_task_that_is_slow_because_it_is_stuck_is_still_rescued():
     plant = SimulatedPlant(only((1, 0), GOOD, replace(BAD, rate_hz=20)))
 
-    assert (plant.search().outcome, plant.in_force) == (Outcome.MET, (1, 0))
+    assert (plant.run(persist(plant, plant.job, Progress())).outcome, plant.in_force) == (Outcome.MET, (1, 0))
 
 
 @pytest.mark.parametrize(
@@ -126,6 +127,8 @@ def test_a_closed_gate_allows_no_move():
 @pytest.mark.parametrize("cause", [Cause.HOST, Cause.TASKS, Cause.RIVAL, Cause.LOAD])
 def test_an_upset_discards_only_the_trial_in_force(cause):
     plant, progress = SimulatedPlant(only((1, 0)), seed=1), Progress()
+    for _ in range(100):
+        plant.tick()  # The detector needs to know the load before it changes.
 
     def upset_the_winner():
         if plant.in_force == (1, 0) and cause is Cause.LOAD:

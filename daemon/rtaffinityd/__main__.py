@@ -1,0 +1,3 @@
+from rtaffinityd.main import main
+
+main()

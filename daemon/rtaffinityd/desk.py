@@ -1,0 +1,105 @@
+"""One configuration at work, and all that an operator can ask of it or tell it."""
+
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from rtaffinity.config import load_config
+from rtaffinity.config.values import Config, Mode
+from rtaffinity.errors import Error
+from rtaffinity.node.node import Ground
+from rtaffinity.node.release import release
+from rtaffinity.placement import Released
+from rtaffinity.tuning.job import Job
+from rtaffinity.tuning.plant import Decision, Tick
+from rtaffinityd.real_site import RealSite
+from rtaffinityd.status import Status, read_status
+from rtaffinityd.supervisor import Supervisor
+
+
+class Desk:
+    """A method that cannot do as told raises Error."""
+
+    def __init__(self, config_path: Path, config: Config, ground: Ground) -> None:
+        self._config_path, self._ground = config_path, ground
+        self._trials_before = self._searches_before = 0
+        self._open(RealSite(config, ground))
+
+    @property
+    def config(self) -> Config:
+        return self.site.config
+
+    @property
+    def searches(self) -> int:
+        """Since the start. A check that needed no trial is none."""
+        return self._searches_before + self.site.searches
+
+    def tick(self) -> Tick:
+        tick = self.site.tick()
+        self.supervisor.step(tick)
+        return tick
+
+    def status(self) -> Status:
+        return read_status(self.site, self.supervisor)
+
+    def retune(self, improve: bool) -> None:
+        """It ends in a decision named `result`, `forbidden` or `error`."""
+        site = self.site
+        if site.config.mode is not Mode.TUNE:
+            raise Error(f"mode {site.config.mode} allows no trials", "set `mode: tune` and reload")
+        if site.pause:
+            raise Error(f"the daemon is paused: {site.pause}", "run `rtaffinity resume` first")
+        if not Job.of(site.config).among(site.present()).goals:
+            raise Error("no critical task is running")
+        self._take_back()
+        self.supervisor.retune(improve)
+
+    def pause(self, reason: str) -> None:
+        self._ground.memory.set_pause(reason)
+        self._ground.note(Decision("pause", reason))
+        self.supervisor.interrupt()
+
+    def resume(self) -> None:
+        if self.site.pause:
+            self._ground.memory.set_pause(None)
+            self._ground.note(Decision("resume", "an operator ended the pause"))
+            self.supervisor.interrupt()
+        self._take_back()
+
+    def release(self) -> Released:
+        self.pause("released by an operator")
+        released = release(self._ground.placer, self._ground.memory)
+        self.site.moved()
+        self._ground.note(Decision("release", str(released)))
+        return released
+
+    def reload(self) -> None:
+        """A file that is bad, or that cannot be put to work, leaves the old configuration in force."""
+        old, new = self.config, RealSite(load_config(self._config_path), self._ground)
+        self._trials_before, self._searches_before = self.supervisor.trials, self.searches
+        self.close()
+        try:
+            self._open(new)
+        except Error:
+            self._open(RealSite(old, self._ground))
+            raise
+        self._ground.note(Decision("reload", f"{self._config_path} is in force"))
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _open(self, site: RealSite) -> None:
+        with ExitStack() as cleanup:
+            self.site = cleanup.enter_context(site)
+            site.restore()
+            self.supervisor = Supervisor(site, Job.of(site.config), site.config.mode, time.monotonic())
+            self.supervisor.trials = self._trials_before
+            cleanup.callback(self.supervisor.close)
+            self._cleanup = cleanup.pop_all()
+
+    def _take_back(self) -> None:
+        if self.site.rival and self.config.mode is not Mode.OBSERVE:
+            self._ground.note(
+                Decision("reapply", f"an operator asked, after someone changed {self.site.rival}")
+            )
+            self.site.reapply()

@@ -1,0 +1,74 @@
+"""The daemon's decisions: kept for `history`, sent to the journal, and passed on to whoever listens."""
+
+import json
+import os
+import sys
+import syslog
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from systemd import journal
+
+from rtaffinity.cli.output import printable, show_assignment
+from rtaffinity.tuning.plant import Decision
+
+KEPT = 1000
+_PRIORITIES = {
+    "error": syslog.LOG_ERR,
+    "warning": syslog.LOG_WARNING,
+    "rival": syslog.LOG_WARNING,
+    "recovery": syslog.LOG_WARNING,
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    time_s: float
+    """Unix time."""
+    event: str
+    reason: str
+    numbers: Mapping[str, object]
+
+
+class History:
+    def __init__(self) -> None:
+        self.entries: deque[Entry] = deque(maxlen=KEPT)
+        self.listeners: list[Callable[[Entry], None]] = []
+        self._write = _to_journal if _is_journal(sys.stderr.fileno()) else _to_stderr
+
+    def note(self, decision: Decision) -> None:
+        entry = Entry(time.time(), str(decision.event), decision.reason, decision.numbers)
+        self.entries.append(entry)
+        with suppress(OSError):  # A log that cannot be written must not stop an undo.
+            self._write(entry)
+        for listener in self.listeners:
+            listener(entry)
+
+
+def _is_journal(descriptor: int) -> bool:
+    """The variable is inherited, so systemd.exec(5) says to compare it with the stream itself."""
+    stream = os.fstat(descriptor)
+    return os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
+
+
+def _to_journal(entry: Entry) -> None:
+    journal.send(
+        _line(entry),
+        PRIORITY=_PRIORITIES.get(entry.event, syslog.LOG_INFO),
+        SYSLOG_IDENTIFIER="rtaffinityd",
+        RTAFFINITY_EVENT=entry.event,
+        **{f"RTAFFINITY_{key.upper()}": json.dumps(value) for key, value in entry.numbers.items()},
+    )
+
+
+def _to_stderr(entry: Entry) -> None:
+    print(_line(entry), file=sys.stderr, flush=True)
+
+
+def _line(entry: Entry) -> str:
+    assignment = entry.numbers.get("assignment")
+    where = f" [{show_assignment(assignment)}]" if isinstance(assignment, Mapping) else ""
+    return printable(f"{entry.event}{where}: {entry.reason}")

@@ -1,0 +1,38 @@
+"""`rtaffinityd`."""
+
+import os
+from pathlib import Path
+
+import click
+
+from rtaffinity import paths
+from rtaffinity.cli.output import config_option, reporting_errors, say
+
+
+@click.command("rtaffinityd", context_settings={"help_option_names": ["-h", "--help"]})
+@config_option
+@click.option("--recover", is_flag=True, help="Only undo a trial that was left unfinished, and exit.")
+@click.version_option(package_name="rtaffinity")
+def main(config_path: Path, recover: bool) -> None:
+    """Follow the configured tasks, measure their latency and, as the mode allows, place them.
+
+    It stays in the foreground. SIGHUP reloads the configuration. SIGTERM undoes an unfinished trial
+    and leaves the accepted placement in force.
+    """
+    # Before NumPy loads: its BLAS would start a thread for each CPU, and the daemon needs none of them.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    with reporting_errors("rtaffinityd"):
+        if recover:
+            _recover()
+        else:
+            from rtaffinityd.service import Service
+
+            Service(config_path).run()
+
+
+def _recover() -> None:
+    from rtaffinity.placement import Placer
+
+    with Placer(paths.run_dir()) as placer:
+        if placer.recovered:
+            say(f"recovery: {placer.recovered}", err=True)

@@ -1,0 +1,152 @@
+"""A real node as the supervisor's `Site`."""
+
+import time
+from collections.abc import Mapping
+
+from rtaffinity.config.values import Config, Mode
+from rtaffinity.cpulist import format_cpu_list
+from rtaffinity.errors import Error
+from rtaffinity.load import Load, Usage, demand
+from rtaffinity.model.constraints import MAX_FILL
+from rtaffinity.model.experience import Experience, Scenario
+from rtaffinity.node.advisor import ChildAdvisor
+from rtaffinity.node.memory import Held, Miss
+from rtaffinity.node.node import Ground, Node
+from rtaffinity.node.problem import needed_width
+from rtaffinity.placement import DriftKind
+from rtaffinity.store import FILE_NAME, Store
+from rtaffinity.tuning.plant import Decision, Interrupted, LoadSample, Tick
+from rtaffinityd.given import GivenPolicy
+
+SQUEEZED_FOR_S = 5.0
+MISFIT_FOR_S = 10.0  # At boot, tasks and interfaces may come a little after us.
+_CANDIDATES = 3
+
+
+class RealSite(Node):
+    def __init__(self, config: Config, ground: Ground) -> None:
+        super().__init__(config, ground)
+        self.searches = 0
+        self._store = Store(ground.state_dir / FILE_NAME, self._warn)
+        self._given = GivenPolicy(config.policy, self) if config.policy else None
+        self._squeezed_s: dict[str, float] = {}
+        self._judged: tuple[Held | None, str | None] = None, None
+        self._started_s = time.monotonic()
+
+    def restore(self) -> None:
+        """After a reboot, hold again what was accepted. That is no change, so no gate applies."""
+        stored, here = self.ground.memory.held, self.view.host.fingerprint.to_dict()
+        if self.config.mode is Mode.OBSERVE or self.held or not stored:
+            return None
+        # A NIC may show up late, and the placement is checked by measurement in any case.
+        if differing := [key for key in here if key != "nics" and stored.hardware.get(key) != here[key]]:
+            return self._warn(
+                f"the stored placement is not applied, as the hardware's {differing[0]} changed"
+            )
+        if breach := self._breach(stored):
+            return self._warn(f"the stored placement is not applied: {breach}")
+        try:
+            self.hold(stored)
+            self.note(
+                Decision("restore", "the stored placement is applied", {"assignment": stored.assignment})
+            )
+        except (Error, Interrupted) as error:
+            self._warn(f"the stored placement is not applied: {error}")
+        return None
+
+    def tick(self) -> Tick:
+        tick = super().tick()
+        if tick.sample:
+            self._watch_widths(tick.sample.usage, tick.now_s)
+            if tick.now_s - self._started_s > MISFIT_FOR_S:
+                self.warn_once([fault.message for fault in self.view.faults()])
+        return tick
+
+    @property
+    def level(self) -> Load:
+        return self.senses.detector.level
+
+    @property
+    def pause(self) -> str | None:
+        return self.ground.memory.pause
+
+    @property
+    def rival(self) -> str | None:
+        return next((drift.text for drift in self.drift if drift.kind is not DriftKind.OFFLINE), None)
+
+    @property
+    def flaw(self) -> str | None:
+        if not (held := self.held):
+            return None
+        for drift in self.drift:
+            if drift.kind is DriftKind.OFFLINE:
+                return f"the placement is void: {drift}"
+        for name, since_s in self._squeezed_s.items():
+            if time.monotonic() - since_s > SQUEEZED_FOR_S:
+                return f"task {name} needs more CPUs than it has"
+        if held is not self._judged[0]:
+            self._judged = held, self._breach(held)
+        return self._judged[1]
+
+    @property
+    def miss(self) -> Miss | None:
+        return self.ground.memory.miss
+
+    def remember(self, miss: Miss | None) -> None:
+        self.ground.memory.set_miss(miss)
+
+    def recall(self, scenario: Scenario) -> Experience | None:
+        try:
+            nearest = self._store.nearest(scenario, _CANDIDATES)
+        except Error as error:
+            self.warn_once([str(error)])
+            return None
+        return next((near.experience for near in nearest if near.experience.solves(scenario)), None)
+
+    @property
+    def has_given_policy(self) -> bool:
+        return self._given is not None
+
+    def prescribe(self, sample: LoadSample) -> Held:
+        assert self._given
+        return self._given.prescribe(sample.usage)
+
+    def advisor(self, scenario: Scenario) -> ChildAdvisor:
+        self.searches += 1
+        return super().advisor(scenario)
+
+    def rest(self) -> None:
+        self.sources.rest()
+
+    def _watch_widths(self, usage: Mapping[str, Usage], now_s: float) -> None:
+        held, squeezed = self.held, {}
+        for task in self.config.tasks if held else ():
+            assert held
+            members, width = (
+                self.view.members[task.name],
+                held.widths.get(task.name, len(self.view.host.cpus)),
+            )
+            used = usage.get(task.name, Usage())
+            is_full = demand(used, len(members.threads)) > MAX_FILL * width
+            if is_full and width < min(needed_width(task, members, used), len(self.view.host.cpus)):
+                squeezed[task.name] = self._squeezed_s.get(task.name, now_s)
+        self._squeezed_s = squeezed
+
+    def _breach(self, held: Held) -> str | None:
+        """How a placement breaks the configuration, which may have changed since it was accepted."""
+        config, placement = self.config, held.placement
+        for task in config.tasks:
+            allowed, cpus = task.cpus or config.cpus, placement.get(task.name, frozenset())
+            if allowed and not cpus <= allowed:
+                return f"task {task.name} is placed on CPUs {format_cpu_list(cpus)}, outside its `cpus`"
+        for constraint in config.together:
+            if len({held.assignment[name] for name in constraint.tasks if name in placement}) > 1:
+                return f"the placement breaks the constraint at {constraint.place}"
+        for constraint in config.apart:
+            sets = [placement[name] for name in constraint.tasks if name in placement]
+            if sum(map(len, sets)) > len(frozenset().union(*sets)):
+                return f"the placement breaks the constraint at {constraint.place}"
+        return None
+
+    def _warn(self, text: str) -> None:
+        self.note(Decision("warning", text))

@@ -1,0 +1,95 @@
+"""The daemon's one loop: ticks when they are due, and operators in between."""
+
+import select
+import selectors
+import signal
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from rtaffinity import paths
+from rtaffinity.cli.output import printable
+from rtaffinity.config import load_config
+from rtaffinity.errors import Error
+from rtaffinity.node.node import open_ground
+from rtaffinity.tuning.plant import Decision
+from rtaffinityd.activation import Notifier, inherited_sockets
+from rtaffinityd.desk import Desk
+from rtaffinityd.history import History
+from rtaffinityd.metrics import Exporter
+from rtaffinityd.operators import OperatorServer
+
+FLUSH_EVERY_S = 3600.0
+
+
+class Service:
+    """Signals are only noted, and heeded between ticks, so that none breaks into a move or an undo."""
+
+    def __init__(self, config_path: Path) -> None:
+        self._config_path = config_path
+        self._history, self._notifier = History(), Notifier()
+        self._must_stop = self._must_reload = False
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, self._on_signal)
+
+    def run(self) -> None:
+        history, sockets, run_dir = self._history, inherited_sockets(), paths.run_dir()
+        with ExitStack() as stack:
+            # First of all, so that a trial left by a crash is undone even if the configuration is now bad.
+            ground = open_ground(run_dir, paths.state_dir(), history.note, latency_socket=sockets.latency)
+            self._ground = stack.enter_context(ground)
+            config = load_config(self._config_path)
+            self._selector = stack.enter_context(selectors.EpollSelector())
+            self._desk = desk = stack.enter_context(closing(Desk(self._config_path, config, self._ground)))
+            self._exporter = stack.enter_context(closing(Exporter(desk, history, self._selector)))
+            operators = OperatorServer(desk, history, self._selector, run_dir, sockets.operator)
+            self._operators = stack.enter_context(closing(operators))
+            history.note(Decision("start", f"mode {config.mode}, tasks: {len(config.tasks)}"))
+            self._notifier.ready()
+            self._loop()
+            self._notifier.stopping()
+        history.note(Decision("stop", "an unfinished trial is undone, and the accepted placement stays"))
+
+    def _loop(self) -> None:
+        tick_due_s, flush_due_s = 0.0, time.monotonic() + FLUSH_EVERY_S
+        while not self._must_stop:
+            urgent = self._desk.site.sources.filenos()
+            wait_s = max(0.0, tick_due_s - time.monotonic())
+            ready, _, _ = select.select([self._selector, *urgent], [], [], wait_s)
+            if self._selector in ready:
+                for key, events in self._selector.select(0):
+                    key.data(events)
+            if self._must_reload:
+                self._reload()
+            now_s = time.monotonic()
+            if now_s >= tick_due_s or any(descriptor in ready for descriptor in urgent):
+                self._tick()
+                tick_due_s = now_s + self._desk.site.interval_s
+            if now_s >= flush_due_s:
+                flush_due_s = now_s + FLUSH_EVERY_S
+                self._ground.memory.flush()
+
+    def _tick(self) -> None:
+        tick = self._desk.tick()
+        self._exporter.observe(tick)
+        self._operators.tick(tick.now_s)
+        state, reason = self._desk.supervisor.state
+        self._notifier.alive(printable(f"{state}: {reason}"), tick.now_s)
+
+    def _reload(self) -> None:
+        self._must_reload = False
+        self._notifier.reloading()
+        try:
+            self._desk.reload()
+        except Error as error:
+            self._history.note(Decision("error", f"the old configuration stays: {error}"))
+        else:
+            self._exporter.reconfigure()
+            self._operators.reconfigure()
+        self._notifier.ready()
+
+    def _on_signal(self, number: int, _: object) -> None:
+        if number == signal.SIGHUP:
+            self._must_reload = True
+        else:
+            self._must_stop = True

@@ -1,0 +1,110 @@
+"""The daemon's state as plain data, for the socket and the metrics."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+
+from rtaffinity.config.values import Mode, TaskConfig
+from rtaffinity.model.goal import Verdict
+from rtaffinity.model.problem import Assignment, Role
+from rtaffinity.model.tally import Tally
+from rtaffinityd.real_site import RealSite
+from rtaffinityd.supervisor import State, Supervisor
+
+_MASKS_READ = 32  # Of one task that we have not placed.
+
+
+@dataclass(frozen=True)
+class TaskStatus:
+    role: Role
+    pids: list[int]
+    threads: int
+    irqs: list[int]
+    cpus: list[int]
+    """Where it may run now."""
+    verdict: Verdict = Verdict.UNKNOWN
+    deadline_us: float | None = None
+    percentile: float | None = None
+    latency_us: float | None = None
+    """The percentile of the recent `samples`; None if they do not give one."""
+    max_us: float | None = None
+    samples: int = 0
+    misses: int = 0
+    remark: str | None = None
+
+
+@dataclass(frozen=True)
+class Status:
+    mode: Mode
+    state: State
+    reason: str
+    assignment: Assignment | None
+    """The accepted one."""
+    trying: Assignment | None
+    policy: list[str]
+    verified: bool | None
+    """False until a policy found under another load has held under the one that missed."""
+    trials: int
+    tasks: dict[str, TaskStatus]
+    warnings: list[str]
+
+
+def read_status(site: RealSite, supervisor: Supervisor) -> Status:
+    held, recent, failures = site.held, supervisor.vigil.recent(), site.sources.failures()
+    tasks = {
+        task.name: _task_status(site, task, recent.get(task.name), failures.get(task.name))
+        for task in site.config.tasks
+    }
+    warnings = [*(fault.message for fault in site.view.faults()), *map(str, site.drift), *site.view.remarks()]
+    if site.miss:
+        warnings.append(
+            "deadlines were missed while trials were forbidden; a search follows when they are allowed"
+        )
+    return Status(
+        site.config.mode,
+        *supervisor.state,
+        held and held.assignment,
+        supervisor.progress.trying,
+        list(held.policy.clauses) if held and held.policy else [],
+        held and not held.unverified,
+        supervisor.trials,
+        tasks,
+        warnings[:20],
+    )
+
+
+def _task_status(site: RealSite, task: TaskConfig, tally: Tally | None, failure: str | None) -> TaskStatus:
+    members = site.view.members[task.name]
+    who = task.role, sorted(members.pids), len(members.threads), sorted(members.irqs), _cpus(site, task.name)
+    remark = failure if members else "matches nothing that can be moved"
+    if tally is None:
+        return TaskStatus(*who, remark=remark)
+    if tally.lost:
+        remark = remark or f"{tally.lost} samples were lost"
+    return TaskStatus(
+        *who,
+        tally.verdict,
+        tally.goal.limit_us,
+        tally.goal.percentile,
+        tally.percentile_us,
+        tally.max_us,
+        tally.samples,
+        tally.misses,
+        remark,
+    )
+
+
+def _cpus(site: RealSite, task: str) -> list[int]:
+    members, placed = site.view.members[task], (site.ground.placer.in_force or {}).get(task)
+    if (
+        placed
+        and site.config.mode is not Mode.OBSERVE
+        and not any(drift.task == task for drift in site.drift)
+    ):
+        return sorted(placed)
+    cpus = {cpu for irq in members.irqs for cpu in site.view.host.irqs[irq].cpus}
+    for thread in islice(members.threads, _MASKS_READ):
+        with suppress(OSError):
+            cpus |= os.sched_getaffinity(thread.tid)
+    return sorted(cpus)
