@@ -25,6 +25,7 @@ from rtaffinity.placement.kernel import (
     runs,
 )
 from rtaffinity.placement.record import BystanderEntry, Record
+from rtaffinity.placement.sites import CONTAINER
 
 _SURVEY_CPU_SHARE = 0.005
 _SURVEY_INTERVAL_S = (1.0, 10.0)
@@ -58,6 +59,7 @@ class Bystanders:
         entry = self._record.bystanders
         self._survey()
         entry.exposed = True
+        entry.our_doing |= not self._hierarchy.hands_down("/")
         self._save()
         try:
             yield
@@ -105,8 +107,8 @@ class Bystanders:
         started_cpu_s, started_ticks, landmarks = time.thread_time(), now_ticks(), self._landmarks()
         online, masks, inodes = online_cpus(), {}, {}
         wipe_suspected = time.monotonic() < self._shaken_until
-        if entry.surveyed_ticks and (usual := get_mask(1)) and usual != online:
-            self._narrow_newborn({1: usual})
+        if entry.our_doing and get_mask(1) != online:
+            self._narrow_newborn({})
         for tid, inode, _ in _all_threads():
             mask, known = get_mask(tid), entry.masks.get(tid)
             if known and inode != self._inodes.get(tid) and not runs(tid, known[0]):
@@ -138,24 +140,30 @@ class Bystanders:
         if repaired:
             self._narrow_newborn(repaired)
 
-    def _narrow_newborn(self, makers: dict[int, Mask]) -> None:
+    def _narrow_newborn(self, repaired: dict[int, Mask]) -> None:
         """Give threads born with a wiped mask since the last survey the mask of the one that made them."""
-        online, ours, born = online_cpus(), self._ours(), []
+        entry, online, ours, born = self._record.bystanders, online_cpus(), self._ours(), []
         for tid, inode, pid in _all_threads():
             if inode != self._inodes.get(tid) and tid not in ours and get_mask(tid) == online:
                 birth = read_birth(tid)
-                if (
-                    birth
-                    and not birth.is_kernel
-                    and birth.start_ticks >= self._record.bystanders.surveyed_ticks
-                ):
+                if birth and not birth.is_kernel and birth.start_ticks >= entry.surveyed_ticks:
                     born.append((birth.start_ticks, tid, birth.parent if tid == pid else pid))
         for start_ticks, tid, maker in sorted(born):
-            if maker in makers:
+            mask = repaired.get(maker)
+            if not mask and maker not in ours and self._was_spilled(tid, maker):
+                mask = get_mask(maker)
+            if mask and mask != online:
                 with suppress(OSError):
-                    os.sched_setaffinity(tid, makers[maker])
-                    makers[tid] = makers[maker]
-                    self._record.bystanders.masks[tid] = (start_ticks, makers[maker])
+                    os.sched_setaffinity(tid, mask)
+                    repaired[tid] = mask
+                    entry.masks[tid] = (start_ticks, mask)
+
+    def _was_spilled(self, tid: int, maker: int) -> bool:
+        """It changed cgroup at birth, as a service or a login does. A container would be wiped without us."""
+        cgroup = self._hierarchy and self._hierarchy.cgroup_of(tid)
+        if not self._hierarchy or not cgroup or not self._record.bystanders.our_doing:
+            return False
+        return maker > 0 and cgroup != self._hierarchy.cgroup_of(maker) and not CONTAINER.search(cgroup)
 
     def _ours(self) -> set[int]:
         processes = self._record.processes.values()

@@ -54,4 +54,5 @@ def move(irq: int, cpus: Mask, task: str | None) -> None:
             raise ImmovableIrq(irq, task) from error
         raise
     if (found := affinity(irq)) not in (cpus, None):
-        raise Error(f"the kernel put it on CPUs {format_mask(found)}")
+        # Without interrupt remapping, x86 makes a move only when the interrupt next fires.
+        raise Error(f"an earlier move to CPUs {format_mask(found)} is still pending", "bring its link up")

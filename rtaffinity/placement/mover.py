@@ -7,9 +7,10 @@ import errno
 import os
 import posixpath
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import astuple, dataclass, field
 from enum import Enum, auto
+from itertools import chain
 
 from rtaffinity.errors import Error
 from rtaffinity.model.problem import Placement
@@ -18,7 +19,7 @@ from rtaffinity.placement.bystanders import Bystanders
 from rtaffinity.placement.census import Census, bequests_of
 from rtaffinity.placement.cgroups import Hierarchy, ancestors
 from rtaffinity.placement.journal import Journal
-from rtaffinity.placement.kernel import Mask, format_mask, get_mask, possible_cpus, runs
+from rtaffinity.placement.kernel import Mask, format_mask, get_mask, online_cpus, possible_cpus, runs
 from rtaffinity.placement.plan import Plan, Planner
 from rtaffinity.placement.record import Record, ThreadEntry
 from rtaffinity.placement.sites import unit_name
@@ -84,6 +85,7 @@ class Mover:
         self._planner = Planner(record, hierarchy, self.census, self._systemd, masks_only)
         self._manner = Manner.TRIAL
         self._outcome = Outcome()
+        self._cpusets_failed = False
 
     def save(self) -> None:
         try:
@@ -96,29 +98,39 @@ class Mover:
 
     def converge(self, placement: Placement, pids: set[int], manner: Manner) -> Outcome:
         """Place or give back these processes, which the census has just counted, and all interrupts."""
-        self._manner, self._outcome = manner, Outcome()
+        self._manner, self._outcome, self._cpusets_failed = manner, Outcome(), False
         self._record.settled = False
-        try:
-            for index in range(_MOST_ROUNDS):
-                if neighbours := self._in_our_units() - pids:
-                    pids = pids | self.census.refresh(neighbours)
-                plan = self._planner.plan(placement, pids, insist=index == 0 and manner is not Manner.FOLLOW)
-                if plan.obstacles and manner is Manner.TRIAL:
-                    raise Error(plan.obstacles[0], "keep the task's `cpus` within those")
-                self._outcome.obstacles = plan.obstacles
-                if not plan:
-                    break
-                self._save_ahead()
-                self._carry_out(plan)
-                if self._outcome.failures:
-                    break
-                pids = self.census.refresh(pids)
-            if not self._outcome.failures:
-                self._tidy_up(pids)
-        finally:
-            self._systemd.close()
-        self._outcome.pids = pids
+        insist = manner is not Manner.FOLLOW
+        # Interrupts go first, as the likeliest to refuse. One that cannot go back holds up nothing else:
+        # it stays in the record, and is tried again each time.
+        if moves := self._planner.plan_irqs(placement, insist):
+            self._save_ahead()
+            for irq, cpus in moves.items():
+                self._move_irq(irq, cpus)
+        irq_failures = len(self._outcome.failures)
+        with closing(self._systemd):
+            self._outcome.pids = self._move_threads(placement, pids, insist)
+            if not self._cpusets_failed:
+                self._tidy_up(self._outcome.pids)
+        self._record.settled = len(self._outcome.failures) == irq_failures
         return self._outcome
+
+    def _move_threads(self, placement: Placement, pids: set[int], insist: bool) -> set[int]:
+        for index in range(_MOST_ROUNDS):
+            if neighbours := self._in_our_units() - pids:
+                pids = pids | self.census.refresh(neighbours)
+            plan = self._planner.plan(placement, pids, insist and index == 0)
+            if plan.obstacles and self._manner is Manner.TRIAL:
+                raise Error(plan.obstacles[0], "keep the task's `cpus` within those")
+            self._outcome.obstacles = plan.obstacles
+            if not plan:
+                break
+            self._save_ahead()
+            self._carry_out(plan)
+            if self._cpusets_failed:
+                break
+            pids = self.census.refresh(pids)
+        return pids
 
     def _in_our_units(self) -> set[int]:
         """Whether a unit is kept or given back concerns all its processes."""
@@ -138,6 +150,12 @@ class Mover:
         except (OSError, Error) as error:
             self._fail(act, error)
 
+    @contextmanager
+    def _noting_cpuset_failures(self) -> Iterator[None]:
+        before = len(self._outcome.failures)
+        yield
+        self._cpusets_failed |= len(self._outcome.failures) > before
+
     def _fail(self, act: str, error: OSError | Error) -> None:
         if isinstance(error, OSError):
             failure = Error(f"cannot {act}: {error.strerror}")
@@ -150,16 +168,13 @@ class Mover:
         self._outcome.failures.append(str(failure))
 
     def _carry_out(self, plan: Plan) -> None:
-        # Interrupts go first: they are the likeliest to refuse.
-        for irq, cpus in plan.irqs.items():
-            self._move_irq(irq, cpus)
         if self._hierarchy:
-            self._write_cpusets(self._hierarchy, plan)
+            with self._noting_cpuset_failures():
+                self._write_cpusets(self._hierarchy, plan)
         # A cpuset must be left before a mask outside it can be set, and may have reset masks inside it.
         possible = possible_cpus()
-        failed_before = bool(self._outcome.failures)
         for tid, thread in plan.restore.items():
-            self._restore(tid, thread, possible, for_good=not failed_before)
+            self._restore(tid, thread, possible)
         for tid, thread in plan.place.items():
             self._place(tid, thread)
 
@@ -197,10 +212,8 @@ class Mover:
                         for parent in hierarchy.lacking_controller(posixpath.dirname(cgroup)):
                             hierarchy.enable(parent)
                         hierarchy.set_cpus(cgroup, entry.given)
-                if (
-                    hierarchy.folder(cgroup).exists()
-                    and (found := hierarchy.effective_cpus(cgroup)) != entry.given
-                ):
+                found, expected = hierarchy.effective_cpus(cgroup), entry.given & online_cpus()
+                if expected and found != expected and hierarchy.folder(cgroup).exists():
                     raise Error(f"the kernel gave it CPUs {format_mask(found)}")
         for pid, cpuset in plan.moves.items():
             with self._step(
@@ -223,8 +236,7 @@ class Mover:
                     f"put thread {tid} of task {thread.task} on CPUs {format_mask(thread.given)}", error
                 )
 
-    def _restore(self, tid: int, thread: ThreadEntry, possible: Mask, for_good: bool) -> None:
-        """Not `for_good` if its cpuset may still be ours, and so cut the mask."""
+    def _restore(self, tid: int, thread: ThreadEntry, possible: Mask) -> None:
         cpus, pinned = thread.original
         try:
             try:
@@ -238,11 +250,13 @@ class Mover:
             if error.errno != errno.EBUSY and get_mask(tid) != cpus and runs(tid, thread.start_ticks):
                 self._fail(f"give thread {tid} its CPUs {format_mask(cpus)} back", error)
                 return
-        if not for_good:
+        if self._cpusets_failed:  # Our cpuset may have cut the mask, so this must be done again.
             return
-        thread.given = None
+        found = get_mask(tid)
+        # While its task's CPUs are offline, its own may be too. It stays ours, so that those are not lost.
+        thread.given = found if thread.task in (self._record.in_force or ()) else None
         self.bystanders.note(tid, thread.start_ticks, cpus if pinned else possible)
-        if found := get_mask(tid):
+        if found:
             self._outcome.released.threads += 1
             if pinned and found != cpus:
                 self._outcome.released.notes.append(
@@ -252,8 +266,9 @@ class Mover:
     def _tidy_up(self, pids: set[int]) -> None:
         record = self._record
         if self._hierarchy:
-            self._remove_cpusets(self._hierarchy)
-        if self._outcome.failures:
+            with self._noting_cpuset_failures():
+                self._remove_cpusets(self._hierarchy)
+        if self._cpusets_failed:
             return
         tasks = {*(record.accepted or ()), *(record.trial or ())}
         for cpuset in record.cpusets.values():
@@ -267,7 +282,6 @@ class Mover:
             else:
                 self.census.forget(pid)
         record.irqs = {irq: entry for irq, entry in record.irqs.items() if entry.given or entry.task in tasks}
-        record.settled = True
 
     def _remove_cpusets(self, hierarchy: Hierarchy) -> None:
         record, released = self._record, self._outcome.released
@@ -284,6 +298,8 @@ class Mover:
                 for cgroup in units:
                     del record.cpusets[cgroup]
                     released.units.append(unit_name(cgroup))
+        if not online_cpus().issuperset(chain(*(record.in_force or {}).values())):
+            return  # With the controller off, the CPU that is away would not be handed out again.
         needed = {path for cgroup in record.cpusets for path in ancestors(cgroup)}
         if unneeded := [cgroup for cgroup in reversed(record.controllers) if cgroup not in needed]:
             with self._step("turn the cpuset controller off again"):

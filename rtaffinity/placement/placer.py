@@ -62,7 +62,7 @@ class Placer(Inspector):
 
     def __exit__(self, *_: object) -> None:
         try:
-            if self._record.trial is not None:
+            if self._record.trial is not None or not self._record.settled:
                 self.revert()
         finally:
             self._lock.close()
@@ -255,6 +255,6 @@ class Placer(Inspector):
 
 
 def _raise_any(problems: list[str], remedy: str | None = None) -> None:
-    if problems:
+    if problems := list(dict.fromkeys(problems)):
         more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
         raise Error(problems[0] + more, remedy)

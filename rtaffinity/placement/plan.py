@@ -9,7 +9,7 @@ from rtaffinity.model.problem import Placement
 from rtaffinity.placement import irqs
 from rtaffinity.placement.census import Census, bequests_of
 from rtaffinity.placement.cgroups import Hierarchy
-from rtaffinity.placement.kernel import Mask, format_mask, get_mask
+from rtaffinity.placement.kernel import Mask, format_mask, get_mask, online_cpus
 from rtaffinity.placement.record import CpusetEntry, Original, ProcessEntry, Record, ThreadEntry
 from rtaffinity.placement.sites import Site, Sites, unit_name
 from rtaffinity.placement.units import Systemd
@@ -20,8 +20,6 @@ _VACANCY_S = 60.0
 
 @dataclass
 class Plan:
-    irqs: dict[int, Mask | None] = field(default_factory=dict)
-    """None gives the original back."""
     cpusets: list[str] = field(default_factory=list)
     moves: dict[int, str | None] = field(default_factory=dict)
     """The cpuset of our own that each process enters; None leaves it."""
@@ -30,7 +28,7 @@ class Plan:
     obstacles: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        return bool(self.irqs or self.cpusets or self.moves or self.place or self.restore)
+        return bool(self.cpusets or self.moves or self.place or self.restore)
 
 
 @dataclass
@@ -57,7 +55,7 @@ class Planner:
 
         units = self._units_kept(placement, sites, whole)
         located = {
-            pid: sites.of(pid, record.processes[pid].threads, whole[record.processes[pid].whole])
+            pid: sites.of(pid, _claimed_tids(record.processes[pid]), whole[record.processes[pid].whole])
             for pid in sorted(pids & record.processes.keys())
         }
         for pid, site in located.items():
@@ -67,7 +65,6 @@ class Planner:
         for pid, site in located.items():
             self._plan_process(plan, pid, site, placement, units, insist)
         self._plan_cpusets(plan, placement, sites, units, insist)
-        self._plan_irqs(plan, placement, insist)
         return plan
 
     def _units_kept(
@@ -116,23 +113,26 @@ class Planner:
             default = main.original if main else Original(site.reach, pinned=False)
             unit = self.systemd.describe(unit_name(cpuset)) if unit_task else None
             self.record.cpusets[cpuset] = CpusetEntry(owner, default, unit)
+        if self.hierarchy and not unit_task and process.threads:
+            now_in = self.hierarchy.cgroup_of(next(iter(process.threads)))
+            if now_in and now_in != cpuset and ((cpuset and insist) or self.hierarchy.is_own(now_in)):
+                plan.moves[pid] = cpuset
+        in_force = self.record.in_force or {}
         for tid, thread in process.threads.items():
-            target = targets.get(unit_task or thread.task)
-            if target is None:
-                if thread.given is not None:
-                    plan.restore[tid] = thread
-            elif insist or thread.given != target:
-                thread.given = target
-                plan.place[tid] = thread
+            if target := targets.get(unit_task or thread.task):
+                if insist or thread.given != target:
+                    thread.given = target
+                    plan.place[tid] = thread
+                continue
+            if pid in plan.moves:  # Before Linux 6.2 the move resets its mask, whoever set that.
+                thread.given = thread.given or thread.original.cpus
+            if thread.given and (insist or thread.task not in in_force):
+                plan.restore[tid] = thread
         process.bequests |= bequests_of(pid, process)
         if process.cpuset and not cpuset and (left := self.record.cpusets.get(process.cpuset)):
             # Leaving a cpuset widens a mask, and a thread may be born before the original is back.
             process.bequests.setdefault(site.reach, left.default)
         process.cpuset = cpuset
-        if self.hierarchy and not unit_task and process.threads:
-            now_in = self.hierarchy.cgroup_of(next(iter(process.threads)))
-            if now_in and now_in != cpuset and ((cpuset and insist) or self.hierarchy.is_own(now_in)):
-                plan.moves[pid] = cpuset
 
     def _note_originals(
         self, process: ProcessEntry, targets: dict[str | None, Mask], unit_task: str | None
@@ -159,8 +159,12 @@ class Planner:
                 cpus = placement[entry.task] | (entry.unit.pins & sites.reach_of_unit(cgroup))
             elif not entry.unit and inhabitants[cgroup]:
                 cpus = placement.get(entry.task)
+            elif entry.unit and entry.task not in placement:
+                # Its CPUs may only be offline. Turning the controller off now would, before Linux 6.2,
+                # keep every thread on the machine off them for good.
+                cpus = (self.record.in_force or {}).get(entry.task)
             if cpus:
-                for mask in (cpus, placement[entry.task]):
+                for mask in (cpus, placement.get(entry.task, cpus)):
                     entry.bequests[mask] = entry.default
                     for process in inhabitants[cgroup]:
                         process.bequests.setdefault(mask, entry.default)
@@ -174,9 +178,11 @@ class Planner:
                 for process in inhabitants[cgroup] if cpus else ():
                     plan.place |= {tid: thread for tid, thread in process.threads.items() if thread.given}
 
-    def _plan_irqs(self, plan: Plan, placement: Placement, insist: bool) -> None:
+    def plan_irqs(self, placement: Placement, insist: bool) -> dict[int, Mask | None]:
+        """The CPUs for each interrupt that is to move; None gives the original back."""
+        moves, online = {}, online_cpus()
         for irq, entry in list(self.record.irqs.items()):
-            target = placement.get(entry.task) if entry.task else None
+            target = online.intersection(placement.get(entry.task or "", ())) or None
             if target == entry.given and not (insist and target):
                 continue
             if not irqs.is_same(irq, entry):
@@ -185,7 +191,13 @@ class Planner:
             if entry.given is None:
                 entry.original = irqs.affinity(irq) or entry.original
             entry.given = target or entry.given
-            plan.irqs[irq] = target
+            moves[irq] = target
+        return moves
+
+
+def _claimed_tids(process: ProcessEntry) -> list[int]:
+    """Its other threads may be in other cgroups, which say nothing of these."""
+    return [tid for tid, thread in process.threads.items() if thread.task] or list(process.threads)
 
 
 def _own_pins(processes: list[ProcessEntry]) -> Mask:

@@ -14,7 +14,7 @@ from rtaffinity.placement.record import CpusetEntry
 from rtaffinity.placement.units import systemd_runs
 from rtaffinity.tasks.procfs import age_s
 
-_CONTAINER = re.compile(r"[0-9a-f]{64}|/lxc[./]|/kubepods|/machine\.slice/|/libpod")
+CONTAINER = re.compile(r"[0-9a-f]{64}|/lxc[./]|/kubepods|/machine\.slice/|/libpod")
 _IN_UNIT = re.compile(r"(/[^/]+\.slice)*/[^/]+\.(service|scope|socket|mount|swap)(/|$)")
 _UNIT = re.compile(r"(/[^/]+\.slice)*/(?!init\.scope)[^/]+\.(service|scope)")
 _VISIT_S = 2.0
@@ -66,7 +66,11 @@ class Sites:
         if pid in whole_pids and not self._masks_only:
             if self.is_whole_unit(home, whole_pids):
                 return Site("unit", home, self.reach_of_unit(home))
-            if self._may_have_child(home) and self._are_together(hierarchy, tids, cgroup):
+            if (
+                self._may_have_child(home)
+                and not _is_kernel(pid)
+                and self._are_together(hierarchy, tids, cgroup)
+            ):
                 return Site("cpuset", home, self._cpus(home))
         if (held := self._held.get(home)) and held.unit:
             around = self.reach_of_unit(home)
@@ -78,7 +82,7 @@ class Sites:
 
     def is_whole_unit(self, cgroup: str, whole_pids: Set[int]) -> bool:
         """A container's AllowedCPUs is its engine's, and a unit with cgroups inside manages itself."""
-        if not self._has_units or not _UNIT.fullmatch(cgroup) or _CONTAINER.search(cgroup):
+        if not self._has_units or not _UNIT.fullmatch(cgroup) or CONTAINER.search(cgroup):
             return False
         return not self._children(cgroup) and all(
             cgroup in self._held and self._is_visitor(pid) for pid in self._pids(cgroup) - whole_pids
@@ -91,7 +95,7 @@ class Sites:
     def _read_may_have_child(self, home: str) -> bool:
         assert self._hierarchy
         folder = self._hierarchy.folder(home)
-        if _CONTAINER.search(home) or not os.access(folder, os.W_OK):
+        if CONTAINER.search(home) or not os.access(folder, os.W_OK):
             return False
         others = [child for child in self._children(home) if not self._hierarchy.is_own(child.name)]
         if self._hierarchy.version == 1:
@@ -106,6 +110,11 @@ class Sites:
         """A process is moved and put back as one, so its threads must not be spread over cgroups."""
         listed = self._tids(cgroup)
         return all(tid in listed or hierarchy.cgroup_of(tid) == cgroup or _is_gone(tid) for tid in tids)
+
+
+def _is_kernel(pid: int) -> bool:
+    birth = read_birth(pid)
+    return bool(birth and birth.is_kernel)
 
 
 def _is_gone(tid: int) -> bool:

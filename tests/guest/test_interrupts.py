@@ -1,10 +1,12 @@
 """Interrupts as tasks."""
 
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
 import pytest
 
+from rtaffinity.errors import Error
 from rtaffinity.model.members import Members
 from rtaffinity.placement import DriftKind, ImmovableIrq, Placer
 from tests.guest.machine import cpus_in, sh
@@ -25,9 +27,24 @@ def test_a_nic_interrupt_is_moved_watched_and_put_back(placer, nic_irq):
     placer.follow(dict(members))
     assert [(drift.kind, drift.found) for drift in placer.drift()] == [(DriftKind.IRQ, {1})]
 
-    sh("ip link set enet0 down")
     assert placer.release().irqs == [nic_irq]
     assert affinity(nic_irq) == before
+
+
+def test_an_interrupt_that_cannot_go_back_yet_holds_up_nothing_else(placer, spawn, nic_irq):
+    subject = spawn()
+    members = {"rx": Members(irqs=on(nic_irq)), "loop": subject.whole()}
+    before = affinity(nic_irq), mask(subject.pid)
+    placer.apply(dict.fromkeys(members, on(3)), members)
+
+    # The interrupt is quiet, so the move is still pending when its link goes down.
+    sh("ip link set enet0 down")
+    with suppress(Error):
+        placer.release()
+    assert mask(subject.pid) == before[1]
+    sh("ip link set enet0 up")
+    placer.release()
+    assert affinity(nic_irq) == before[0]
 
 
 def test_a_managed_interrupt_is_named_and_the_trial_undone(placer, spawn, nic_irq):

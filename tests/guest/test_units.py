@@ -99,7 +99,7 @@ def test_a_rival_property_is_reported_and_a_slice_is_a_bound(service, placer, gr
     members = {"arm": arm.whole()}
     try:
         assert placer.allowed(members["arm"]) == {0, 1, 2}
-        with pytest.raises(Error, match="confines its process .* to CPUs 0-2"):
+        with pytest.raises(Error, match=r"confines its process .* to CPUs 0-2"):
             placer.apply({"arm": on(3)}, members)
         placer.apply({"arm": on(1)}, members)
         sh("systemctl set-property --runtime arm.service AllowedCPUs=2")
@@ -122,6 +122,8 @@ def test_a_transient_unit_may_end_while_it_is_placed(service, placer):
 
 def test_an_unplugged_cpu_voids_the_placement_until_it_returns(service, placer, bystanders, unplug, grown_up):
     motion, other = service("unplugged"), service("pinned", "CPUAffinity=1")
+    service("astride", "CPUAffinity=2-3")
+    loop = motion.ask("thread", 3)
     members, usual = {"motion": motion.whole()}, mask(motion.pid)
     changed = bystanders(motion.pid)
     placer.apply({"motion": on(3)}, members)
@@ -132,12 +134,13 @@ def test_an_unplugged_cpu_voids_the_placement_until_it_returns(service, placer, 
     until(lambda: placer.follow(members) == [] and mask(other.pid) == {1})
     with pytest.raises(Error, match="the online CPUs are 0-2"):
         placer.apply({"motion": on(3)}, members)
+    placer.reapply(members)
 
     set_online(3, True)
     placer.reapply(members)
     assert (mask(motion.pid), placer.drift()) == ({3}, [])
     placer.release()
-    assert (mask(motion.pid), changed()) == (usual, {})
+    assert (mask(motion.pid), mask(loop), changed()) == (usual, {3}, {})
 
 
 def test_a_failure_or_a_kill_at_every_write_to_a_unit(service, spawn, run_dir, bystanders):
@@ -181,7 +184,7 @@ from rtaffinity.model.members import Members
 from rtaffinity.placement import Placer
 from rtaffinity.tasks import read_thread
 pids = {{"a": {motion.pid}, "b": {launch.pid}}}
-members = {{task: Members(frozenset([read_thread(pid, pid)]), frozenset([pid])) for task, pid in pids.items()}}
+members = {{task: Members(frozenset([read_thread(p, p)]), frozenset([p])) for task, p in pids.items()}}
 members["irq"] = Members(irqs=frozenset([{nic_irq}]))
 with Placer(pathlib.Path("/run/hardened")) as placer:
     placer.check(members)

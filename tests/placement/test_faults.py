@@ -3,14 +3,15 @@
 import json
 import os
 import random
-from itertools import count
+import threading
+from itertools import count, cycle
 
 import pytest
 
 from rtaffinity.errors import Error
 from rtaffinity.placement import Placer
 from rtaffinity.placement.journal import Journal
-from tests.placement.faults import at_write, dies_at_write, interrupt, refuse
+from tests.placement.faults import at_write, die, dies_at_write, interrupt, is_killed, refuse
 from tests.placement.subjects import cpuset, mask, on, state
 
 ACCEPTED = {"whole": on(0), "loop": on(1), "dropped": on(0)}
@@ -103,6 +104,27 @@ def test_release_works_after_a_kill_at_any_write_of_a_whole_story(scene, run_dir
         assert (scene.release(), hierarchy.find_own()) == (scene.original, []), number
         if not killed:
             break
+
+
+def test_kills_at_random_moments_leave_an_accepted_placement(scene, run_dir):
+    """RTAFFINITY_KILLS=500 makes a campaign of it."""
+    chance, states = random.Random(0), [scene.accept(TRIAL), scene.accept(ACCEPTED)]
+
+    delays_s = []
+
+    def tune_until_killed():
+        threading.Timer(delays_s[-1], die, [None]).start()
+        with Placer(run_dir) as placer:
+            for placement in cycle([TRIAL, ACCEPTED]):
+                placer.apply(placement, scene.members)
+                placer.accept()
+
+    for _ in range(int(os.environ.get("RTAFFINITY_KILLS", 25))):
+        delays_s.append(chance.uniform(0, 0.05))
+        assert is_killed(tune_until_killed)
+        with Placer(run_dir) as placer:
+            assert scene.state() == states[[TRIAL, ACCEPTED].index(placer.accepted)]
+    assert scene.release() == scene.original
 
 
 def test_a_release_that_fails_can_be_repeated(scene, run_dir, hierarchy):

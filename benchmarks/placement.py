@@ -1,0 +1,55 @@
+"""The CPU time that placing takes, on real sleeping threads. Needs root.
+
+python -m benchmarks.placement [TASKS THREADS_EACH]
+"""
+
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+from rtaffinity.placement import Placer
+from tests.placement.subjects import Subject
+
+
+def report(name: str, act: Callable[[], object], repeats: int = 1, pause_s: float = 0.0) -> None:
+    cpu_s = wall_s = 0.0
+    for _ in range(repeats):
+        time.sleep(pause_s)
+        cpu_before, wall_before = time.process_time(), time.perf_counter()
+        act()
+        cpu_s += time.process_time() - cpu_before
+        wall_s += time.perf_counter() - wall_before
+    print(f"{name:28} {cpu_s / repeats * 1e3:9.3f} ms CPU {wall_s / repeats * 1e3:9.3f} ms wall")
+
+
+def main(tasks: int = 200, threads_each: int = 100) -> None:
+    with ExitStack() as stack:
+        placer = stack.enter_context(Placer(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
+        stack.callback(placer.release)
+        subjects = {}
+        for index in range(tasks):
+            subject = subjects[f"task{index}"] = Subject()
+            stack.callback(subject.stop)
+            subject.ask("threads", threads_each - 1)
+        time.sleep(5)  # Newborn threads are watched more closely.
+        members = {name: subject.whole() for name, subject in subjects.items()}
+        first, second = (dict.fromkeys(members, frozenset({cpu})) for cpu in (0, 1))
+
+        print(f"{tasks} tasks, {tasks * threads_each} threads")
+        report("first trial", lambda: placer.apply(first, members))
+        report("accept", placer.accept)
+        report("next trial, all move", lambda: placer.apply(second, members))
+        report("revert", placer.revert)
+        report("follow, every 0.1 s", lambda: placer.follow(members), 20, 0.1)
+        report("drift", placer.drift, 5)
+        subjects["task0"].ask("thread")
+        changed = members | {"task0": subjects["task0"].whole()}
+        report("follow, one new thread", lambda: placer.follow(changed))
+        report("release", placer.release)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
