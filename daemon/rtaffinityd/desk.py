@@ -35,7 +35,12 @@ class Desk:
         return self._searches_before + self.site.searches
 
     def tick(self) -> Tick:
-        tick = self.site.tick()
+        try:
+            tick = self.site.tick()
+        except (Error, OSError) as error:
+            self.site.warn_once([f"cannot read the machine: {error}"])
+            tick = Tick(time.monotonic())
+            self.supervisor.interrupt()  # No trial may run unwatched.
         self.supervisor.step(tick)
         return tick
 

@@ -105,7 +105,7 @@ class RealSite(Node):
 
     @property
     def has_given_policy(self) -> bool:
-        return self._given is not None
+        return self._given is not None and self.config.mode is Mode.ENFORCE
 
     def prescribe(self, sample: LoadSample) -> Held:
         assert self._given
@@ -114,6 +114,12 @@ class RealSite(Node):
     def advisor(self, scenario: Scenario) -> ChildAdvisor:
         self.searches += 1
         return super().advisor(scenario)
+
+    def revert(self) -> None:
+        try:
+            super().revert()
+        except Error as error:  # The placer goes on trying with each tick.
+            self.note(Decision("error", f"undoing a trial: {error}"))
 
     def rest(self) -> None:
         self.sources.rest()

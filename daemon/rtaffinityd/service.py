@@ -55,8 +55,8 @@ class Service:
         while not self._must_stop:
             urgent = self._desk.site.sources.filenos()
             wait_s = max(0.0, tick_due_s - time.monotonic())
-            ready, _, _ = select.select([self._selector, *urgent], [], [], wait_s)
-            if self._selector in ready:
+            ready, _, _ = select.select([self._selector.fileno(), *urgent], [], [], wait_s)
+            if self._selector.fileno() in ready:
                 for key, events in self._selector.select(0):
                     key.data(events)
             if self._must_reload:

@@ -64,10 +64,10 @@ def read_status(site: RealSite, supervisor: Supervisor) -> Status:
     return Status(
         site.config.mode,
         *supervisor.state,
-        held and held.assignment,
+        held.assignment if held else None,
         supervisor.progress.trying,
         list(held.policy.clauses) if held and held.policy else [],
-        held and not held.unverified,
+        not held.unverified if held else None,
         supervisor.trials,
         tasks,
         warnings[:20],

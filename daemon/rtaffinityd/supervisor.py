@@ -64,7 +64,7 @@ class Supervisor:
         self._backoff = Backoff()
         self._not_before_s = self._progress_s = self._gate_open_s = self._gate_due_s = now_s
         self._moves, self._upsets = site.moves, 0
-        self._must_review = True
+        self._must_review, self._is_suspect = True, False
         self._recalled: list[Experience] = []
         if site.held and not site.held.met:
             self._wait(State.BACKOFF, "no placement met the deadlines before the restart", AFTER_UNMET_S)
@@ -122,6 +122,7 @@ class Supervisor:
     def _heed(self, upset: Upset) -> None:
         self._site.note(Decision(upset.cause, upset.text))
         self._not_before_s, self._must_review, self._recalled = 0.0, True, []
+        self._is_suspect = upset.cause is Cause.LOAD and self.vigil.is_suspect() and not self.progress.window
         # A trial's own window judges it, and may well outlast a change that the trial caused.
         if not self.progress.trying:
             self.vigil.restart(tests_too=upset.cause is not Cause.LOAD)
@@ -137,15 +138,15 @@ class Supervisor:
                 self._activity = State.CHECKING, need.reason
                 rig = Rig(self._site, self._job.among(self._site.present()), Progress())
                 sample = yield from rig.look()
-                self._must_review, self._activity = False, None
-                if self._mode is Mode.ENFORCE and self._site.has_given_policy:
+                self._must_review, self._is_suspect, self._activity = False, False, None
+                if self._site.has_given_policy:
                     yield from self._enforce(self._site.prescribe(sample), need)
                 else:
                     scenario = self._site.scenario(sample)
                     yield from self._serve(need, scenario, rig)
             except Interrupted as interruption:
                 self._resume_later(need, interruption.upset, scenario)
-            except Error as error:
+            except (Error, OSError) as error:
                 self._fail("error", str(error), scenario, AFTER_FAULT_S)
 
     def _rest(self) -> None:
@@ -185,11 +186,15 @@ class Supervisor:
             and (site.has_given_policy or not site.held)
         ):
             return Need("mode enforce holds a policy", may_search=False)
-        if present and site.flaw:
-            return Need(site.flaw, must_move=True, may_search=bool(self._job.among(present).goals))
+        can_measure = bool(self._job.among(present).goals)
+        if site.flaw and (can_measure or site.has_given_policy):
+            return Need(site.flaw, must_move=True)
         if alarm := self.vigil.alarm():
             return Need(alarm, is_miss=True)
-        if site.miss and self._mode is Mode.TUNE and self._job.among(present).goals:
+        if self._is_suspect:
+            self._is_suspect = False
+            return Need("the load changed and deadlines are being missed", may_search=False)
+        if site.miss and self._mode is Mode.TUNE and can_measure:
             return Need("deadlines were missed while trials were forbidden", improve=True)
         return None
 
@@ -225,7 +230,7 @@ class Supervisor:
         if not need.is_asked and not need.improve and (yield from self._switch(need, scenario, rig)):
             return
         if not need.may_search:
-            return self._wait(State.WAITING, "no stored policy fits these tasks and this load", GATE_RETRY_S)
+            return None
         if self._mode is not Mode.TUNE:
             return self._fail(
                 "unmet", f"{need.reason}, and mode enforce tries nothing", scenario, AFTER_UNMET_S
@@ -268,6 +273,8 @@ class Supervisor:
         finally:
             self._activity = None
             site.revert()
+        if site.miss and distance(site.miss.load, scenario.load) <= SAME_LOAD:
+            site.remember(None)
         reason = f"{need.reason}; this placement held under this load before"
         site.note(Decision("switch", reason, {"assignment": held.assignment, "load": scenario.load}))
         return True
@@ -303,7 +310,7 @@ class Supervisor:
         if upset.cause is Cause.GATE:
             self._forbid(need, upset.text)
         elif upset.cause is Cause.RIVAL:
-            self._site.note(Decision("result", upset.text, {"outcome": Outcome.UNKNOWN}))
+            self._fail("result", upset.text, scenario, AFTER_UNMET_S, {"outcome": Outcome.UNKNOWN})
         elif self._upsets >= UPSETS_IN_A_ROW:
             self._upsets = 0
             self._fail("error", f"no measurement could be finished: {upset.text}", scenario, AFTER_UNMET_S)

@@ -3,6 +3,8 @@
 import math
 from collections import deque
 from collections.abc import Mapping
+from itertools import takewhile
+from typing import NamedTuple
 
 from rtaffinity.config.values import SystemTest
 from rtaffinity.model.batch import Batch
@@ -15,8 +17,50 @@ from rtaffinity.tuning.window import DEFAULT_LONGEST_S, SHORTEST_S, WARM_UP_S, P
 _MEMORY_S = 600
 _ALARM_LASTS_S = 5.0
 _SILENCE_S = 5.0
+_SUSPECT_S = 4.0  # About how long a change of load takes to be noticed.
 _UNREPEATED_TEST_LASTS_S = 3600.0
 _DENSE = 20  # Times the allowed rate of misses.
+
+
+class _Second(NamedTuple):
+    time_s: int
+    samples_before: int
+    misses: int
+    over_max: int
+
+
+class _TenMinutes:
+    """The seconds that had misses, with running sums."""
+
+    def __init__(self) -> None:
+        self._seconds: deque[_Second] = deque()
+        self.misses = self.squares = self.seconds_over_max = 0
+
+    @property
+    def samples_before(self) -> int:
+        return self._seconds[0].samples_before
+
+    def add(self, time_s: int, samples_before: int, misses: int, over_max: int) -> None:
+        second = _Second(time_s, samples_before, misses, over_max)
+        if self._seconds and self._seconds[-1].time_s == time_s:
+            self._sum(begun := self._seconds.pop(), -1)
+            second = begun._replace(misses=begun.misses + misses, over_max=begun.over_max + over_max)
+        self._seconds.append(second)
+        self._sum(second, 1)
+        while self._seconds[0].time_s < time_s - _MEMORY_S:
+            self._sum(self._seconds.popleft(), -1)
+
+    def since(self, time_s: float, samples_now: int) -> tuple[int, int]:
+        """The misses, and the samples from the first of them on."""
+        seconds = list(takewhile(lambda second: second.time_s >= time_s, reversed(self._seconds)))
+        return sum(second.misses for second in seconds), samples_now - seconds[
+            -1
+        ].samples_before if seconds else 0
+
+    def _sum(self, second: _Second, sign: int) -> None:
+        self.misses += sign * second.misses
+        self.squares += sign * second.misses**2
+        self.seconds_over_max += sign * (second.over_max > 0)
 
 
 class Stream:
@@ -30,8 +74,7 @@ class Stream:
         self._newer_from_s = now_s
         self._bursts = Bursts(goal.burst_gap)
         self.samples = self._misses = 0
-        self._seconds: deque[tuple[int, int, int, int]] = deque()
-        """For each second with misses: which, the samples before it, its misses, those over the maximum."""
+        self._memory = _TenMinutes()
         self._alarm, self._alarm_s = "", -math.inf
 
     def add(self, batch: Batch, now_s: float) -> None:
@@ -59,6 +102,11 @@ class Stream:
     def alarm(self, now_s: float) -> str | None:
         return self._alarm if now_s - self._alarm_s < _ALARM_LASTS_S else None
 
+    def is_suspect(self, now_s: float) -> bool:
+        """Whether the last seconds missed too often. That is no proof, but enough to prefer what is known."""
+        misses, samples = self._memory.since(now_s - _SUSPECT_S, self.samples)
+        return misses > 3 * max(1, self._goal.allowance(samples))
+
     def _is_newer_full(self, now_s: float) -> bool:
         age_s, samples = now_s - self._newer_from_s, self._newer.samples
         enough = self._goal.fewest_samples if age_s > DEFAULT_LONGEST_S / 2 else self._goal.ample_samples / 2
@@ -68,32 +116,26 @@ class Stream:
         assert self._goal.limit_us
         self._bursts.add(batch.latency_us > self._goal.limit_us)
         self._misses += misses
-        seconds, entry = self._seconds, (int(now_s), self.samples, 0, 0)
-        if seconds and seconds[-1][0] == entry[0]:
-            entry = seconds.pop()
-        seconds.append((*entry[:2], entry[2] + misses, entry[3] + count_above(batch, self._goal.max_us)))
-        while seconds[0][0] < now_s - _MEMORY_S:
-            seconds.popleft()
+        self._memory.add(int(now_s), self.samples, misses, count_above(batch, self._goal.max_us))
 
     def _evidence(self) -> str | None:
         goal, bursts = self._goal, self._bursts.recent
         if bursts[-1].misses >= ENDLESS_BURST:
             return f"{bursts[-1].misses} misses in one burst"
+        total, span = sum(burst.misses for burst in bursts), bursts[-1].last - bursts[0].first + 1
         # The largest is left out, so that one long stall among stray misses does not pass for a trend.
-        misses = sum(burst.misses for burst in bursts) - max(burst.misses for burst in bursts)
-        span = bursts[-1].last - bursts[0].first + 1
-        if len(bursts) == bursts.maxlen and misses * goal.samples_per_miss >= _DENSE * span:
-            return f"ten bursts of misses within {span} samples"
+        is_dense = (total - max(burst.misses for burst in bursts)) * goal.samples_per_miss >= _DENSE * span
+        if is_dense and (len(bursts) == bursts.maxlen or total >= ENDLESS_BURST):
+            return f"{total} misses within {span} samples"
         # After a change nothing speaks for the placement yet, so less evidence is needed against it.
         is_new = self.samples <= goal.ample_samples
         if is_new and self._bursts.count >= 5 and self._misses > 2 * goal.allowance(goal.ample_samples):
             return f"{self._misses} misses in the first {self.samples} samples"
-        if sum(over_max > 0 for *_, over_max in self._seconds) >= 2:
+        memory = self._memory
+        if memory.seconds_over_max >= 2:
             return "samples over its maximum, more than once in ten minutes"
-        misses = sum(count for _, _, count, _ in self._seconds)
-        samples = self.samples - self._seconds[0][1]
-        spread = math.sqrt(sum(count**2 for _, _, count, _ in self._seconds))
-        if misses > 1.2 * samples / goal.samples_per_miss + 4 * spread:
+        misses, samples = memory.misses, self.samples - memory.samples_before
+        if misses > 1.2 * samples / goal.samples_per_miss + 4 * math.sqrt(memory.squares):
             return f"{misses} misses in {samples} samples, where {goal.allowance(samples)} are allowed"
         return None
 
@@ -152,6 +194,9 @@ class Vigil:
             if evidence := task.alarm(self.now_s):
                 return f"{name} misses its deadline: {evidence}"
         return None
+
+    def is_suspect(self) -> bool:
+        return any(isinstance(task, Stream) and task.is_suspect(self.now_s) for task in self.tasks.values())
 
     def has_held(self, present: frozenset[str]) -> bool:
         """Whether every deadline has been met for as long as a trial needs to be confirmed."""

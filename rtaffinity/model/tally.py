@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,12 +35,15 @@ class Bursts:
         self.recent: deque[Burst] = deque(maxlen=10)
 
     def add(self, missed: NDArray[np.bool_]) -> None:
-        for sample in (np.flatnonzero(missed) + self._samples).tolist():
-            if self.recent and sample - self.recent[-1].last <= self._gap:
-                self.recent[-1].last = sample
-                self.recent[-1].misses += 1
+        samples = np.flatnonzero(missed) + self._samples
+        ends = [*(np.flatnonzero(np.diff(samples) > self._gap) + 1).tolist(), len(samples)]
+        for start, end in pairwise([0, *ends] if len(samples) else []):
+            burst = Burst(int(samples[start]), int(samples[end - 1]), end - start)
+            if self.recent and burst.first - self.recent[-1].last <= self._gap:
+                self.recent[-1].last = burst.last
+                self.recent[-1].misses += burst.misses
             else:
-                self.recent.append(Burst(sample, sample, 1))
+                self.recent.append(burst)
                 self.count += 1
         self.skip(len(missed))
 
@@ -73,15 +77,17 @@ class Tally:
         self.lost += batch.lost
         self.over_max += count_above(batch, self.goal.max_us)
         self.is_whole_test = batch.counts is not None
-        if limit_us := self.goal.limit_us:
+        if (limit_us := self.goal.limit_us) and (misses := count_above(batch, limit_us)):
             missed = batch.latency_us > limit_us
             if batch.counts is None:
                 self.bursts.add(missed)
-            if misses := count_above(batch, limit_us):
-                self.misses += misses
-                ratios = np.nan_to_num(batch.latency_us[missed] / limit_us, posinf=_OVERFLOW_RATIO)
-                weights = 1 if batch.counts is None else batch.counts[missed]
-                self._log_excess += float(np.sum(weights * np.log(ratios)))
+            self.misses += misses
+            ratios = batch.latency_us[missed] / limit_us
+            ratios[ratios == math.inf] = _OVERFLOW_RATIO
+            weights = 1 if batch.counts is None else batch.counts[missed]
+            self._log_excess += float(np.sum(weights * np.log(ratios)))
+        else:
+            self.bursts.skip(len(batch.latency_us))
 
     def __add__(self, other: "Tally") -> "Tally":
         both = Tally(self.goal)

@@ -15,7 +15,7 @@ from rtaffinity.tuning.plant import Advisor, Cause, Decision, Interrupted, Plant
 from rtaffinity.tuning.progress import Progress
 from rtaffinity.tuning.result import Outcome, Result
 from rtaffinity.tuning.rig import Rig
-from rtaffinity.tuning.window import Ending, Patience, Plan
+from rtaffinity.tuning.window import Ending, Plan
 
 SCREEN, LEG = 1 / 10, 1 / 6  # Shares of the longest window.
 FINALISTS, LEGS = 3, 3
@@ -31,7 +31,9 @@ def search(
     improve = improve or not job.has_deadline
     baseline = None
     try:
-        plan = Plan(job.limits.window_s, SCREEN if improve or must_move else 1, Patience.THOROUGH)
+        plan = Plan(
+            job.limits.window_s, SCREEN if improve or must_move else 1, is_eager=False, needs_percentile=True
+        )
         baseline = yield from rig.baseline(plan)
         plant.note(Decision("baseline", str(baseline), _numbers(baseline)))
         if baseline.ending is Ending.UNKNOWN:
@@ -87,9 +89,7 @@ class _Search:
         if best is None or best.assignment is None or best.ending is Ending.HARMFUL:
             return Result(Outcome.UNMET, f"{failure}, so nothing was changed", self._baseline)
         # It may have been dropped by bad luck, and it was picked by good luck: only a new window tells.
-        best = yield from self._hold(
-            best.assignment, replace(self._plan, patience=Patience.THOROUGH), twice=True
-        )
+        best = yield from self._hold(best.assignment, replace(self._plan, needs_percentile=True), twice=True)
         if best.ending.holds:
             return self._met(best)
         if best.ending is not Ending.UNKNOWN and self._beats(best, self._baseline):
@@ -103,7 +103,7 @@ class _Search:
             bar = CONTENDER * min(map(self._score, [self._baseline, *self._progress.measurements]))
             bars_us = {name: bar * scale_us for name, scale_us in self._scales_us.items()}
             yield from self._measure(
-                assignment, replace(self._plan, share=SCREEN, bars_us=bars_us, patience=Patience.SPARING)
+                assignment, replace(self._plan, share=SCREEN, bars_us=bars_us, is_eager=False)
             )
         challenger = yield from self._choose_challenger()
         if challenger is None:
@@ -196,7 +196,7 @@ class _Search:
 
     @property
     def _leg(self) -> Plan:
-        return replace(self._plan, share=LEG, patience=Patience.THOROUGH)
+        return replace(self._plan, share=LEG, is_eager=False, needs_percentile=True)
 
     def _score(self, measurement: Measurement) -> float:
         return measurement.score(self._scales_us)

@@ -14,7 +14,7 @@ from rtaffinity.tuning.job import Job
 from rtaffinity.tuning.measurement import Measurement
 from rtaffinity.tuning.plant import Cause, Interrupted, LoadSample, Plant, Steps, T, Tick, Upset
 from rtaffinity.tuning.progress import Progress
-from rtaffinity.tuning.window import DEFAULT_LONGEST_S, WARM_UP_S, Ending, Patience, Plan, Window
+from rtaffinity.tuning.window import DEFAULT_LONGEST_S, WARM_UP_S, Ending, Plan, Window
 
 GATE_EVERY_S = 0.5
 LINGER_S = 1.0
@@ -116,7 +116,7 @@ class Rig:
 
     def glance(self, problem: Problem, assignment: Assignment) -> Steps[str | None]:
         """Try a placement that was confirmed before, only to see gross harm. Returns that harm."""
-        measurement = yield from self.trial(problem, assignment, Plan(GLANCE_S, patience=Patience.SPARING))
+        measurement = yield from self.trial(problem, assignment, Plan(GLANCE_S, is_eager=False))
         return str(measurement) if measurement.ending in (Ending.HARMFUL, Ending.DROPPED) else None
 
     def _open(self, plan: Plan, assignment: Assignment | None, tests: bool = True) -> Steps[Window]:

@@ -30,24 +30,16 @@ class Ending(StrEnum):
         return self in (Ending.CONFIRMED, Ending.PASSED)
 
 
-class Patience(StrEnum):
-    """When a window that misses is cut short."""
-
-    EAGER = "eager"
-    """As soon as it is more likely than not to fail."""
-    SPARING = "sparing"
-    """Once it must fail."""
-    THOROUGH = "thorough"
-    """Once it must fail and its percentile is known."""
-
-
 @dataclass(frozen=True)
 class Plan:
     longest_s: float | None = None
     """The operator's longest window; None sizes it in samples."""
     share: float = 1.0
     """Of the longest window. Only a whole one confirms."""
-    patience: Patience = Patience.EAGER
+    is_eager: bool = True
+    """It is cut short once it is likely to fail, and not only once it must."""
+    needs_percentile: bool = False
+    """It is not cut short before its percentile is known."""
     bars_us: Mapping[str, float] = field(default_factory=dict)
     """Latencies that count as misses in this window, where they are below the deadlines."""
 
@@ -117,7 +109,7 @@ class TaskWindow:
         tally, goal = self.tally, self.tally.goal
         if tally.over_max or tally.is_hopeless(longest):
             return True
-        return self._plan.patience is Patience.EAGER and (
+        return self._plan.is_eager and (
             tally.misses > goal.allowance(max(longest, goal.fewest_samples))
             or (tally.bursts.count >= 3 and tally.misses > goal.allowance(tally.samples))
         )
@@ -153,9 +145,7 @@ class Window:
 
     def ending(self, now_s: float) -> Ending | None:
         """The worst task's, once it is settled."""
-        if self.plan.patience is Patience.THOROUGH and any(
-            t.is_too_short(now_s) for t in self.tasks.values()
-        ):
+        if self.plan.needs_percentile and any(t.is_too_short(now_s) for t in self.tasks.values()):
             return None
         endings = {task.ending(now_s) for task in self.tasks.values()}
         worst_first = (Ending.DROPPED, Ending.MISSED, None, Ending.UNKNOWN, Ending.PASSED, Ending.CONFIRMED)
