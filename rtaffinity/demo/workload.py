@@ -65,6 +65,7 @@ def workload(critical: int = 1, background: int = 1, longest_s: float = 600) -> 
         names = _names("control", critical), _names("bulk", background)
         script = Script(*names, cpus[0], Path(folder), longest_s)
         script.run_dir.mkdir()
+        one_cpu = () if cpus[1:] else ("With one CPU there is no choice, so any difference is noise.",)
         no_cpusets = _why_no_cpusets(script.run_dir)
         with _stage(script) as cast:
             # Loopback names no interrupted CPU, so the search is blind. On two CPUs it can try everything.
@@ -76,7 +77,7 @@ def workload(critical: int = 1, background: int = 1, longest_s: float = 600) -> 
                 cast.node_pid if cast.interface else None,
                 bool(no_cpusets),
                 script.interrupted_cpu,
-                cast.shortfalls + no_cpusets,
+                cast.shortfalls + no_cpusets + one_cpu,
             )
 
 

@@ -64,7 +64,7 @@ def test_the_baseline_is_the_same_tasks_unpinned():
 
 def test_the_host_reader_finds_the_interrupted_cpu_inside_the_namespace(root):
     with workload(longest_s=60) as running:
-        if running.shortfalls:
+        if running.netns_pid is None or "real-time" in " ".join(running.shortfalls):
             pytest.skip(" ".join(running.shortfalls))
         watcher = HostWatcher(netns_pid=running.netns_pid)
         watcher.close()
