@@ -135,9 +135,8 @@ def _relations(problem: Problem, labels: dict[Level, Labels], sources: Iterable[
             if level is Level.CORE:
                 sibling = f"the other hyper-thread of a CPU that {cause} interrupts"
                 yield from _on_and_off(f"{source}_ht", near(group, hit) & ~hit, sibling)
-            yield from _on_and_off(
-                f"{source}_{level}", near(group, hit), f"a {level.noun} that {cause} interrupts"
-            )
+            place = "a CPU with the same cache as one" if level is Level.CACHE else f"a {level.noun}"
+            yield from _on_and_off(f"{source}_{level}", near(group, hit), f"{place} that {cause} interrupts")
     capacity = np.array([cpu.capacity for cpu in problem.cpus])
     fastest, slowest = capacity == capacity.max(initial=0), capacity == min(capacity, default=0)
     yield from _on_and_off("big_lp", fastest, "one of the fastest CPUs")

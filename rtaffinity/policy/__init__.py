@@ -8,7 +8,7 @@ from rtaffinity.policy.value import Policy
 if TYPE_CHECKING:
     from rtaffinity.policy.checking import check_policy
     from rtaffinity.policy.choosing import choose_assignment
-    from rtaffinity.policy.evaluation import covers, failing_literals
+    from rtaffinity.policy.cover import covers, failing_literals
     from rtaffinity.policy.file import PolicyFile, fingerprint, load_policy_file, parse_policy_file
     from rtaffinity.policy.learning import learn_policy
 
@@ -29,8 +29,8 @@ _HOMES = {
     "PolicyFile": "file",
     "check_policy": "checking",
     "choose_assignment": "choosing",
-    "covers": "evaluation",
-    "failing_literals": "evaluation",
+    "covers": "cover",
+    "failing_literals": "cover",
     "fingerprint": "file",
     "learn_policy": "learning",
     "load_policy_file": "file",

@@ -1,21 +1,20 @@
 """Whether assignments satisfy rules: many at a time, and with no Prolog."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rtaffinity.errors import InputError
 from rtaffinity.model.list_relations import Tally
-from rtaffinity.model.problem import Assignment, Problem
+from rtaffinity.model.problem import Problem
 from rtaffinity.model.relations import Relation, Table, vocabulary
 from rtaffinity.policy.parser import ClauseParser
-from rtaffinity.policy.rules import Body, Group, Literal, Term, chain_links, literal_text, members
+from rtaffinity.policy.rules import Body, Group, Literal, Term, chain_links, members
 from rtaffinity.policy.tokens import Tokens
 from rtaffinity.policy.value import Policy
-from rtaffinity.policy.words import phrase
-from rtaffinity.search.space import Rows, Space
+from rtaffinity.search.space import Rows
 
 
 class Evaluator:
@@ -157,33 +156,3 @@ class Truth:
 
     def _names_absent_cpu(self, literal: Literal) -> bool:
         return any(isinstance(term, int) and term not in self._evaluator.positions for term in literal.terms)
-
-
-@dataclass(frozen=True)
-class Failure:
-    literal: str
-    """In Prolog."""
-    phrase: str
-    """What it asks for, in words."""
-
-
-def covers(
-    policy: Policy, problem: Problem, assignment: Assignment, knowledge: Iterable[Relation] = ()
-) -> bool:
-    return not all(failing_literals(policy, problem, assignment, knowledge))
-
-
-def failing_literals(
-    policy: Policy, problem: Problem, assignment: Assignment, knowledge: Iterable[Relation] = ()
-) -> list[list[Failure]]:
-    """For each clause, the literals that the assignment breaks."""
-    evaluator = Evaluator(problem, knowledge)
-    truth = evaluator.on(Space(problem).rows([assignment]))
-    return [
-        [
-            Failure(literal_text(literal, policy.variables), phrase(literal, evaluator.known))
-            for literal in body
-            if not truth.of(literal)[0]
-        ]
-        for body in evaluator.bodies(policy)
-    ]

@@ -22,6 +22,7 @@ Chance = Callable[[Rows], Chances]
 
 SAMPLE = 512
 WALKERS = 96
+MAX_CELLS = 6000  # Walkers times tasks: the surrogate's time grows with both.
 
 
 @dataclass(frozen=True)
@@ -82,10 +83,13 @@ class Evidence:
         if self.space.listed is not None:
             covered = self.sample.only(self._evaluator.on(self.sample.rows).all(body))
             return covered if len(covered.rows) else self._examples(seed[None], 1)
-        stages = [np.tile(seed, (WALKERS, 1))]
+        walkers = min(WALKERS, max(MAX_CELLS // len(seed), 16))
+        stages = [np.tile(seed, (walkers, 1))]
         for steps in (2, 7, 21, 12):
             stages.append(wander(self.space, self._evaluator, body, stages[-1], steps, self._rng))
-        return self._examples(np.vstack(stages[:0:-1]), 2 * WALKERS)
+        close = np.vstack([seed, self.space.neighbours(seed, walkers, self._rng)])
+        close = close[self._evaluator.on(close).all(body)]
+        return self._examples(np.vstack([*stages[:0:-1], close]), 2 * walkers)
 
     def _examples(self, rows: Rows, fair: int) -> Examples:
         """A trial's verdict overrules the surrogate."""

@@ -28,14 +28,15 @@ class Language:
         self._evaluator, self._problem = evaluator, problem
         self._own = [r for r in knowledge if r.arity and r.table.any() and not r.table.all()]
         self._relations = [*relations(problem), *self._own]
-        self._groups = [group for group in (Group.CRITICAL, Group.BACKGROUND) if members(problem, group)]
+        fewest = {Group.CRITICAL: 2, Group.BACKGROUND: 1}  # A lone critical task goes by its name.
+        self._groups = [group for group in fewest if len(members(problem, group)) >= fewest[group]]
         self.lists = (
             len(problem.tasks) > MAX_TASKS_WITHOUT_LISTS
             or len(members(problem, Group.BACKGROUND)) > MAX_BACKGROUND_WITHOUT_LISTS
         )
         self._named = self._worth_naming() if self.lists else [task.name for task in problem.tasks]
         self._tallies = list(self._list_tallies()) if self.lists else []
-        # On lists first: where a list has one member, they then win the tie with the literal on that task.
+        # Earlier literals win ties, and those on lists say more.
         self.general = list(
             dict.fromkeys([*self._on_lists(), *self._on_tasks(self._named), *self._on_links()])
         )
@@ -72,7 +73,8 @@ class Language:
         interrupts = sorted(
             (t for t in tasks if t.kind is Kind.IRQ), key=lambda t: t.role is not Role.CRITICAL
         )
-        return [task.name for task in (*watched[:MAX_NAMED], *interrupts[:MAX_NAMED])]
+        few = watched if len(watched) <= MAX_NAMED else []
+        return [task.name for task in (*few, *interrupts[:MAX_NAMED])]
 
     def _on_tasks(self, names: Sequence[str]) -> Iterator[Literal]:
         for relation in self._relations:
@@ -110,7 +112,7 @@ class Language:
             if relation.arity != 2:
                 continue
             for group in self._groups:
-                if len(members(self._problem, Group.CRITICAL)) > 1:
+                if Group.CRITICAL in self._groups:
                     yield Literal(name, (Group.CRITICAL, group), Tally.MAX)
                     yield Literal(name, (Group.CRITICAL, group), Tally.MIN)
                 yield from (Literal(name, (task, group), Tally.MAX) for task in self._named)

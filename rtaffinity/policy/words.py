@@ -1,9 +1,10 @@
 """Rules in plain words."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from rtaffinity.model.list_relations import Tally
-from rtaffinity.model.relations import Level, Relation
+from rtaffinity.model.relations import Level
+from rtaffinity.policy.evaluation import Evaluator
 from rtaffinity.policy.rules import Body, Group, Literal, Term
 
 _NOUNS = {
@@ -14,19 +15,19 @@ _NOUNS = {
 _SHARES = {f"diff_{level}s": f"shares_{level}" for level in Level}
 
 
-def sentence(bodies: Sequence[Body], known: Mapping[str, Relation]) -> str:
+def sentence(bodies: Sequence[Body], evaluator: Evaluator) -> str:
     if not all(bodies):
         return "Any placement will do."
-    conditions = (_enumerate([phrase(literal, known) for literal in body]) for body in bodies)
+    conditions = (_enumerate([phrase(literal, evaluator) for literal in body]) for body in bodies)
     return f"A placement is good when {'; or when '.join(conditions)}."
 
 
-def phrase(literal: Literal, known: Mapping[str, Relation]) -> str:
+def phrase(literal: Literal, evaluator: Evaluator) -> str:
     if literal.tally is None:
-        return _plain(literal, known[literal.relation].phrase)
+        return _plain(literal, evaluator.known[literal.relation].phrase)
     if literal.tally is Tally.COUNT:
-        return _counted(literal, known)
-    return _paired(literal, known)
+        return _counted(literal, evaluator)
+    return _paired(literal, evaluator)
 
 
 def _plain(literal: Literal, template: str) -> str:
@@ -34,15 +35,15 @@ def _plain(literal: Literal, template: str) -> str:
         by_identity = {"shares_lp": "{0} is on {1}", "diff_lps": "{0} is not on {1}"}
         template = by_identity.get(literal.relation, template)
     said = template.format(*map(_name, literal.terms))
-    return f"it is not so that {said}" if literal.negated else said
+    return f"it is not true that {said}" if literal.negated else said
 
 
-def _counted(literal: Literal, known: Mapping[str, Relation]) -> str:
+def _counted(literal: Literal, evaluator: Evaluator) -> str:
     group = literal.terms[0]
     assert isinstance(group, Group)
-    template = known[literal.relation].phrase
+    template = evaluator.known[literal.relation].phrase
     if group is Group.CHAIN and literal.most == 0 and literal.relation in _SHARES:
-        return known[_SHARES[literal.relation]].phrase.format(_name(group), "its neighbours")
+        return evaluator.known[_SHARES[literal.relation]].phrase.format(_name(group), "its neighbours")
     if group is Group.CHAIN:
         return f"for {_amount(literal, 'chain link')}, {template.format('one end', 'the other')}"
     if _is_plural(literal):
@@ -50,23 +51,44 @@ def _counted(literal: Literal, known: Mapping[str, Relation]) -> str:
     return template.format(_amount(literal, _NOUNS[group]))
 
 
-def _paired(literal: Literal, known: Mapping[str, Relation]) -> str:
+def _paired(literal: Literal, evaluator: Evaluator) -> str:
     subject, group = literal.terms
     assert isinstance(group, Group)
-    template, others = known[literal.relation].phrase, _amount(literal, _NOUNS[group])
+    template, others = evaluator.known[literal.relation].phrase, _amount(literal, _NOUNS[group])
+    if isinstance(subject, Group) and (short := _between_lists(literal, subject, group)):
+        return short
     if literal.relation in _SHARES:
-        template = known[_SHARES[literal.relation]].phrase
+        template = evaluator.known[_SHARES[literal.relation]].phrase
         others = _name(group) if literal.most == 0 else f"all but {others}"
     elif literal.relation == "shares_lp" and isinstance(subject, int):
         template = "{0} holds {1}"
-    elif group is Group.CRITICAL and subject is not Group.BACKGROUND and literal.relation in _SHARES.values():
-        others = "no other critical task" if literal.most == 1 else f"{others} (itself included)"
+    elif literal.relation in _SHARES.values() and _is_among(subject, group, evaluator):
+        others = f"no other {_NOUNS[group]}" if literal.most == 1 else f"{others} (itself included)"
     # A bound on the largest count binds every member from above only, and the smallest from below.
     binds_all = not literal.least if literal.tally is Tally.MAX else literal.most is None
     if isinstance(subject, Group) and not binds_all:
         extreme = "most" if literal.tally is Tally.MAX else "fewest"
         return template.format(f"the {_NOUNS[subject]} with the {extreme}", others)
     return template.format(_name(subject), others)
+
+
+def _between_lists(literal: Literal, subject: Group, group: Group) -> str | None:
+    """The common cases, which have shorter ways of being said."""
+    if literal.tally is not Tally.MAX:
+        return None
+    for level in Level:
+        case = literal.relation, subject is group, literal.most
+        if case == (f"diff_{level}s", True, 0):
+            return f"all {_NOUNS[group]}s share one {level.noun}"
+        if case == (f"shares_{level}", True, 1):
+            return f"no two {_NOUNS[group]}s share a {level.noun}"
+        if case == (f"shares_{level}", False, 0):
+            return f"no {_NOUNS[subject]} shares a {level.noun} with a {_NOUNS[group]}"
+    return None
+
+
+def _is_among(subject: Term, group: Group, evaluator: Evaluator) -> bool:
+    return any(column in evaluator.columns[group] for column in evaluator.columns.get(subject, [])[:1])
 
 
 def _name(term: Term) -> str:

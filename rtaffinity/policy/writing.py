@@ -13,4 +13,4 @@ def write_policy(evaluator: Evaluator, bodies: Sequence[Body], *, lists: bool) -
     variable_of = {task: variable for variable, task in variables(evaluator.problem).items()}
     tasks = {variable_of[term]: term for term in head if isinstance(term, str)}
     clauses = tuple(clause_text(head, body, tasks) for body in bodies)
-    return Policy(clauses, sentence(bodies, evaluator.known), tasks)
+    return Policy(clauses, sentence(bodies, evaluator), tasks)

@@ -56,7 +56,7 @@ def carried_body(body: Body, old: Problem, new: Problem) -> Body:
 
 
 def carried_rows(rows: Rows, source: Problem, target: Problem) -> Rows:
-    """Each task of the target where its counterpart is: on the CPU with that id, or else that place."""
+    """Each task of the target on its counterpart's CPU, found by id or else by position."""
     column = {task.name: at for at, task in enumerate(source.tasks)}
     position = {cpu.id: at for at, cpu in enumerate(target.cpus)}
     cpus = np.array([position.get(cpu.id, at % len(position)) for at, cpu in enumerate(source.cpus)], np.intp)

@@ -61,7 +61,7 @@ class SmalNn:
         if rows is None:
             best = history.rows[np.argsort([badness(space.problem, trial) for trial in history.trials])[:1]]
             near = (space.neighbours(row, CANDIDATES // 4, rng) for row in (*promising, *best))
-            rows = np.vstack([promising, space.sample(CANDIDATES, rng), *near])
+            rows = np.vstack([space.sample(CANDIDATES, rng), *near])
         return rng.permutation(rows[history.untried(rows)])
 
     def _choose_among(self, rows: Rows, history: History) -> Row | None:
@@ -88,6 +88,8 @@ class SmalNsNn(SmalNn):
     def choose(self, history: History) -> Row | None:
         if self._adviser is None or has_misled(self._space.problem, history, self._advises(history.rows)):
             return super().choose(history)
+        if len(winner := self._winner[history.untried(self._winner)]):
+            return np.asarray(winner[0])
         rows = self._candidates(history, self._winner)
         advised = rows[self._advises(rows)]
         if not len(advised):
@@ -95,7 +97,8 @@ class SmalNsNn(SmalNn):
         return self._choose_among(advised[np.argsort(self._excess(advised), kind="stable")], history)
 
     def _advises(self, rows: Rows) -> Table:
-        return np.asarray(self._excess(rows) <= np.log(NEARLY_BEST))
+        is_winner = (rows[:, None] == self._winner).all(axis=2).any(axis=1)
+        return np.asarray(is_winner | (self._excess(rows) <= np.log(NEARLY_BEST)))
 
     def _excess(self, rows: Rows) -> Floats:
         """How far above its best the nearest scenario's network puts each row."""
