@@ -1,10 +1,12 @@
 """The hierarchy that has the cpuset controller, v1 or v2. A cgroup is its path from the mount point."""
 
 import errno
+import os
 import posixpath
 import re
 import time
 import zlib
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -62,6 +64,9 @@ class Hierarchy:
         if not f"{path}/".startswith(f"{top}/") or path.startswith("/.."):
             return None
         return path.removeprefix(top) or "/"
+
+    def cgroup_of_any(self, tids: Iterable[int]) -> str | None:
+        return next(filter(None, map(self.cgroup_of, tids)), None)
 
     def own_cpuset(self, home: str, task: str) -> str:
         """Task names are the user's text: the name shows what is harmless of it, and a checksum."""
@@ -159,7 +164,8 @@ class Hierarchy:
             time.sleep(0.005)
 
     def find_own(self) -> list[str]:
-        return [f"/{path.relative_to(self.mount)}" for path in self.mount.rglob(f"{self.prefix}*")]
+        folders = (Path(folder) for folder, _, _ in os.walk(self.mount))
+        return [f"/{folder.relative_to(self.mount)}" for folder in folders if self.is_own(folder.name)]
 
     def _threads_file(self, cgroup: str) -> Path:
         return self.folder(cgroup) / ("tasks" if self.version == 1 else "cgroup.threads")

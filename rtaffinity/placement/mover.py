@@ -8,7 +8,6 @@ import os
 import posixpath
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
-from dataclasses import astuple, dataclass, field
 from enum import Enum, auto
 from itertools import chain
 
@@ -20,6 +19,7 @@ from rtaffinity.placement.census import Census, bequests_of
 from rtaffinity.placement.cgroups import Hierarchy, ancestors
 from rtaffinity.placement.journal import Journal
 from rtaffinity.placement.kernel import Mask, format_mask, get_mask, online_cpus, possible_cpus, runs
+from rtaffinity.placement.outcome import Outcome
 from rtaffinity.placement.plan import Plan, Planner
 from rtaffinity.placement.record import Record, ThreadEntry
 from rtaffinity.placement.sites import unit_name
@@ -36,40 +36,6 @@ class Manner(Enum):
     """Write everything, and go on after a failure, even that of the record."""
     FOLLOW = auto()
     """Write only what is new, so as not to race a rival, and go on after a failure."""
-
-
-@dataclass
-class Released:
-    """What was given back."""
-
-    threads: int = 0
-    cpusets: int = 0
-    units: list[str] = field(default_factory=list)
-    irqs: list[int] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    def __add__(self, other: "Released") -> "Released":
-        return Released(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
-
-    def __str__(self) -> str:
-        counts = {
-            "thread": self.threads,
-            "cpuset": self.cpusets,
-            "unit": len(self.units),
-            "IRQ": len(self.irqs),
-        }
-        parts = [f"{count} {noun}{'s' * (count > 1)}" for noun, count in counts.items() if count]
-        return "; ".join([f"released {', '.join(parts)}" if parts else "nothing to release", *self.notes])
-
-
-@dataclass
-class Outcome:
-    released: Released = field(default_factory=Released)
-    pids: set[int] = field(default_factory=set)
-    """The processes that were looked at."""
-    obstacles: list[str] = field(default_factory=list)
-    """Why some threads cannot have their task's CPUs. They have their originals."""
-    failures: list[str] = field(default_factory=list)
 
 
 class Mover:
@@ -216,11 +182,10 @@ class Mover:
                 if expected and found != expected and hierarchy.folder(cgroup).exists():
                     raise Error(f"the kernel gave it CPUs {format_mask(found)}")
         for pid, cpuset in plan.moves.items():
-            with self._step(
-                f"move process {pid} {f'into cpuset {cpuset}' if cpuset else 'out of our cpuset'}"
-            ):
-                now_in = hierarchy.cgroup_of(next(iter(self._record.processes[pid].threads)))
-                if now_in:
+            destination = f"into cpuset {cpuset}" if cpuset else "out of our cpuset"
+            with self._step(f"move process {pid} {destination}"):
+                now_in = hierarchy.cgroup_of_any(self._record.processes[pid].threads)
+                if now_in and (cpuset or hierarchy.is_own(now_in)):
                     hierarchy.move(pid, cpuset or hierarchy.home(now_in))
 
     def _place(self, tid: int, thread: ThreadEntry) -> None:

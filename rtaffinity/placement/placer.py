@@ -10,6 +10,7 @@ from typing import Self
 from rtaffinity.errors import Error
 from rtaffinity.model.members import Members
 from rtaffinity.model.problem import Placement
+from rtaffinity.placement.cgroups import Hierarchy
 from rtaffinity.placement.drift import Drift, find_drift
 from rtaffinity.placement.inspector import Inspector
 from rtaffinity.placement.journal import Journal
@@ -22,7 +23,8 @@ from rtaffinity.placement.kernel import (
     runs,
 )
 from rtaffinity.placement.lock import WriterLock
-from rtaffinity.placement.mover import Manner, Mover, Outcome, Released
+from rtaffinity.placement.mover import Manner, Mover
+from rtaffinity.placement.outcome import Outcome, Released
 from rtaffinity.placement.record import Original, Record, ThreadEntry
 from rtaffinity.tasks.procfs import TICKS_PER_S
 
@@ -216,8 +218,14 @@ class Placer(Inspector):
         self._record, remark, lost = journal.load()
         record, remarks = self._record, [remark] if remark else []
         self._mover = Mover(record, journal, self._hierarchy, self._masks_only)
-        if lost:
-            remarks.append(self._scavenge())
+        if record.is_empty and self._hierarchy and not self._masks_only:
+            self._recovery = _scavenge(self._hierarchy)
+        if lost or self._recovery.cpusets:
+            remarks = remarks or [f"the undo record {journal.path} is missing"]
+            remarks.append(
+                "the threads in our cpusets were given the default CPUs, but other masks, "
+                "AllowedCPUs and IRQ affinities stay as they are until a reboot"
+            )
         if record.trial is not None or not record.settled:
             what = "a trial" if record.trial is not None else "a change of placement"
             goal = "their original CPUs" if record.accepted is None else "the accepted placement"
@@ -233,25 +241,22 @@ class Placer(Inspector):
             self._mover.save()
         self.recovered = "; ".join(remarks) or None
 
-    def _scavenge(self) -> str:
-        """Without a record, only our own cpusets can be recognised, by their names."""
-        hierarchy = self._hierarchy
-        for cgroup in hierarchy.find_own() if hierarchy else ():
-            assert hierarchy
-            tids = hierarchy.tids(cgroup)
-            try:
-                hierarchy.remove(cgroup)
-            except OSError as error:
-                raise Error(f"cannot remove cpuset {cgroup}: {error.strerror}", "run as root") from error
-            usual = (get_mask(1) or frozenset()) & hierarchy.effective_cpus(hierarchy.home(cgroup))
-            for tid in tids:
-                with suppress(OSError):
-                    os.sched_setaffinity(tid, usual or possible_cpus())
-            self._recovery += Released(threads=len(tids), cpusets=1)
-        return (
-            f"{self._recovery.threads} threads left our cpusets for the default CPUs, but earlier pins, "
-            "AllowedCPUs and IRQ affinities are unknown: restart the tasks or reboot to get those back"
-        )
+
+def _scavenge(hierarchy: Hierarchy) -> Released:
+    """Without a record, only our own cpusets can be recognised, by their names."""
+    released = Released()
+    for cgroup in hierarchy.find_own():
+        tids = hierarchy.tids(cgroup)
+        try:
+            hierarchy.remove(cgroup)
+        except OSError as error:
+            raise Error(f"cannot remove cpuset {cgroup}: {error.strerror}", "run as root") from error
+        usual = (get_mask(1) or frozenset()) & hierarchy.effective_cpus(hierarchy.home(cgroup))
+        for tid in tids:
+            with suppress(OSError):
+                os.sched_setaffinity(tid, usual or possible_cpus())
+        released += Released(threads=len(tids), cpusets=1)
+    return released
 
 
 def _raise_any(problems: list[str], remedy: str | None = None) -> None:

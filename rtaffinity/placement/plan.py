@@ -113,8 +113,8 @@ class Planner:
             default = main.original if main else Original(site.reach, pinned=False)
             unit = self.systemd.describe(unit_name(cpuset)) if unit_task else None
             self.record.cpusets[cpuset] = CpusetEntry(owner, default, unit)
-        if self.hierarchy and not unit_task and process.threads:
-            now_in = self.hierarchy.cgroup_of(next(iter(process.threads)))
+        if self.hierarchy and not unit_task:
+            now_in = self.hierarchy.cgroup_of_any(process.threads)
             if now_in and now_in != cpuset and ((cpuset and insist) or self.hierarchy.is_own(now_in)):
                 plan.moves[pid] = cpuset
         in_force = self.record.in_force or {}

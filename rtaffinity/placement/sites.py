@@ -59,7 +59,7 @@ class Sites:
     def of(self, pid: int, tids: Collection[int], whole_pids: Set[int]) -> Site:
         """`whole_pids` are the processes that belong wholly to the same task as these threads."""
         hierarchy = self._hierarchy
-        cgroup = hierarchy and next(filter(None, map(hierarchy.cgroup_of, tids)), None)
+        cgroup = hierarchy and hierarchy.cgroup_of_any(tids)
         if not hierarchy or not cgroup:
             return Site("masks", None, self.online)
         home = hierarchy.home(cgroup)

@@ -213,17 +213,18 @@ def test_a_damaged_record_has_a_spare(scene, run_dir, damage):
     assert scene.release() == scene.original
 
 
-def test_with_no_record_left_our_cpusets_are_still_removed(spawn, run_dir, cpusets_of_our_own):
+@pytest.mark.parametrize("fate", ["damaged", "missing"])
+def test_with_no_record_left_our_cpusets_are_still_removed(spawn, run_dir, cpusets_of_our_own, fate):
     subject = spawn()
     home = cpuset(subject.pid)
     with Placer(run_dir) as placer:
         placer.apply({"a": on(1)}, {"a": subject.whole()})
         placer.accept()
     for record in run_dir.glob("undo*"):
-        record.write_text("{")
+        record.write_text("{") if fate == "damaged" else record.unlink()
 
     with Placer(run_dir) as placer:
-        assert "are damaged" in placer.recovered
+        assert fate in placer.recovered
         assert str(placer.release()) == "released 1 thread, 1 cpuset"
     assert (cpuset(subject.pid), mask(subject.pid)) == (home, os.sched_getaffinity(1))
 
