@@ -10,7 +10,8 @@ Event = tuple[int, int, int]
 """Kind, time, and for TIMER the expiry of a timer that the thread has armed."""
 
 _MAX_TIMERS = 8
-_ARMING_NS = 100_000  # A timer may expire between being armed and the switch that follows.
+_SWITCHING_NS = 100_000  # A thread's timer or waker may come while it is on its way to sleep.
+_ECHO_NS = 5_000
 
 
 @dataclass(slots=True)
@@ -27,59 +28,84 @@ class Activation:
     pause: int
     """How long a sleep that timer asked for."""
     blocked: bool
-    """It ended in state D."""
+    """It ended in state D, or in a sleep whose time had already passed."""
+    witnessed: bool = True
+    """`woken` and `ran` are from events. A kernel may omit those that it raises in another task's context."""
+    late: bool = False
+    """It began with no sleep: the time that the thread asked to sleep until, `release`, had passed."""
+
+    @classmethod
+    def begun(cls, time: int, running: bool = True) -> "Activation":
+        """One of which nothing is known but that it had begun by `time`."""
+        return cls(time, time, time if running else 0, time, timed=False, alarm=0, pause=0, blocked=False)
 
 
 class Activations:
     """Events that arrive twice, as they do while filters are exchanged, change nothing."""
 
     def __init__(self) -> None:
-        self.woken = 0
-        """When the unfinished activation began; 0 while the thread sleeps."""
-        self.ran = 0
+        self.current: Activation | None = None
+        """The unfinished activation. Its `ran` is 0 while the thread waits for a CPU."""
         self.slept = 0
         self.exited = False
         self._timers: list[tuple[int, int]] = []
-        self._alarm = (0, 0, False)
-        self._woken_again = False
+        self._woken_while_awake = 0
 
     def feed(self, events: Iterable[Event]) -> list[Activation]:
         """The activations that these events finish."""
         done = []
-        # This loop runs for every event, so its state is held in local names.
-        woken, ran, slept, timers = self.woken, self.ran, self.slept, self._timers
-        (alarm, pause, timed), woken_again = self._alarm, self._woken_again
+        current, timers = self.current, self._timers
         for kind, time, expiry in events:
-            if kind == RUN:
-                if not woken:
-                    # A wake-up is traced before the sleep that it ends, if the two race.
-                    woken = slept if woken_again and slept else time
-                    alarm, pause, timed = 0, 0, False
-                    timers.clear()
-                ran = ran or time
-            elif kind == TIMER:
-                if len(timers) == _MAX_TIMERS:
-                    del timers[0]
-                timers.append((expiry, expiry - time))
-            elif kind < RUN:
-                woken_again = bool(woken)
-                if not woken:
-                    woken, alarm, pause = time, 0, 0
-                    for timer in timers:  # The scheduler may have armed a later one in the thread's name.
-                        if timer[0] >= slept - _ARMING_NS and (not alarm or timer[0] < alarm):
-                            alarm, pause = timer
-                    timed = kind == WAKE_IN_INTERRUPT and 0 < alarm <= time
-                    timers.clear()
+            if current is None:
+                current = self._begin(kind, time)
+                if kind < RUN or (current is None and kind != TIMER):
+                    continue
+            if kind == TIMER:
+                if timers:
+                    timers[:] = [timer for timer in timers[1 - _MAX_TIMERS :] if timer[0] > time]
+                if expiry > time:
+                    timers.append((expiry, expiry - time))
+                elif current:
+                    current.ran, current.slept, current.blocked = current.ran or current.woken, time, True
+                    done.append(current)
+                    current = Activation(
+                        expiry, time, time, 0, False, 0, 0, False, witnessed=False, late=True
+                    )
+            elif current is None or kind < RUN:
+                self._woken_while_awake = time
+            elif kind == RUN:
+                current.ran = current.ran or time
             elif kind == EXIT:
-                self.exited, woken, ran = True, 0, 0
+                self.exited, current = True, None
                 break
             else:
-                if woken:
-                    release = alarm if timed else woken
-                    done.append(
-                        Activation(release, woken, ran or woken, time, timed, alarm, pause, kind == BLOCK)
-                    )
-                woken, ran, slept = 0, 0, time
-        self.woken, self.ran, self.slept = woken, ran, slept
-        self._alarm, self._woken_again = (alarm, pause, timed), woken_again
+                if not current.ran:
+                    current.ran, current.witnessed = current.woken, False
+                self.slept = current.slept = time
+                current.blocked = kind == BLOCK
+                done.append(current)
+                current = None
+        self.current = current
         return done
+
+    def _begin(self, kind: int, time: int) -> Activation | None:
+        """The activation that an event of a sleeping thread shows to have begun."""
+        slept = self.slept
+        if kind > RUN and kind != EXIT and (not slept or time - slept < _ECHO_NS):
+            if kind != TIMER:
+                self.slept = time
+            return None
+        alarm = pause = 0
+        for timer in self._timers:  # The scheduler may have armed a later one in the thread's name.
+            if timer[0] >= slept - _SWITCHING_NS and (not alarm or timer[0] < alarm):
+                alarm, pause = timer
+        self._timers.clear()
+        if kind < RUN:
+            timed = kind == WAKE_IN_INTERRUPT and 0 < alarm <= time
+            return Activation(alarm if timed else time, time, 0, 0, timed, alarm, pause, False)
+        # A wake-up is traced before the sleep that it ends, if the two race.
+        raced = kind == RUN and 0 <= slept - self._woken_while_awake < _SWITCHING_NS and slept > 0
+        woken = slept if raced else time
+        timed = 0 < alarm <= woken
+        release = alarm if timed else woken
+        return Activation(release, woken, time, 0, timed, alarm, pause, False, raced)

@@ -46,7 +46,7 @@ class Beat:
         for index, activation in enumerate(queue):
             due: int | _Doubt = activation.release
             punctual = -tolerance <= activation.release - self.due - period <= tolerance
-            if paused or not punctual or (needs_timer and not activation.timed):
+            if paused or not punctual or (not activation.timed and (needs_timer or activation.late)):
                 due = self._after_pause(activation) if paused else self._place(queue, index)
             if not isinstance(due, int):
                 if due is _Doubt.UNDECIDED:
@@ -56,19 +56,32 @@ class Beat:
                 self._steps += 1
                 continue
             start = self._first.release if self._first.release < self.due else self.due
-            samples.append((start, self._last.slept - start))
+            if not (self._first.late and start <= self._charged_until):
+                samples.append((start, self._last.slept - start))
             if paused:
                 samples += self._skipped(self._last.slept, activation.ran)
             elif not punctual:
                 samples += self._skipped(due - period + tolerance, activation.ran)
-            if self._steps == steps and (punctual or paused):
+            if self._steps == steps and punctual:
                 self.regular += steps
             self._first = self._last = activation
             self.due, self._steps, self._promised = due, 1, 0
         return samples
 
+    def agrees(self, rhythm: Rhythm, start: int) -> bool:
+        """Whether a rhythm that has a cycle start at `start` is this one."""
+        if rhythm.pace is not self.rhythm.pace or not rhythm.fits(self.rhythm.period):
+            return False
+        half = rhythm.period // 2
+        return (
+            rhythm.pace is Pace.PAUSED
+            or abs((start - self.due + half) % rhythm.period - half) <= rhythm.tolerance
+        )
+
     def overdue(self, now: int, grace: int) -> list[Sample]:
         """The periods that are `grace` past due with no cycle begun, each with its time so far."""
+        if now - self._first.woken < grace:
+            return []  # It is behind, but its cycles end and speak for themselves.
         return self._skipped(now - grace - 2 * self.rhythm.period, now)
 
     def _skipped(self, until: int, served: int) -> list[Sample]:
@@ -91,6 +104,9 @@ class Beat:
         """The due time of the cycle that an activation starts, when it is not simply the next."""
         rhythm, activation = self.rhythm, queue[index]
         elapsed = activation.release - self.due
+        if activation.late:
+            catches_up = rhythm.pace is Pace.EXACT and rhythm.on_beat(elapsed)
+            return activation.release if catches_up else _Doubt.CONTINUES
         if rhythm.own_beat and not activation.timed:
             # A timerfd is armed once a cycle, so its expiry may belong to a later sleep than the next.
             if activation.alarm > activation.woken and rhythm.on_beat(activation.alarm - self.due):
@@ -110,7 +126,7 @@ class Beat:
         rhythm, release = self.rhythm, queue[index].release
         beat = self.due + max(1, (release - self.due) // rhythm.period) * rhythm.period
         for later in queue[index + 1 : index + _HISTORY]:
-            if rhythm.own_beat and not later.timed:
+            if rhythm.pace is not Pace.EXACT if later.late else rhythm.own_beat and not later.timed:
                 continue
             if rhythm.on_beat(later.release - self.due):
                 same_beat = later.release <= beat + rhythm.tolerance
@@ -143,7 +159,7 @@ class Cycles:
         self._held: list[Activation] | None = []
         self._reviewed = now
         self._unreviewed = 0
-        self._bad_reviews = 0
+        self._reviews = self._bad_reviews = 0
         self._blocked_since = 0
 
     @property
@@ -192,9 +208,14 @@ class Cycles:
     def _review(self, now: int) -> None:
         beat, seen = self._beat, self._unreviewed
         self._reviewed, self._unreviewed = now, 0
+        self._reviews += 1
+        regular, steady = 0, False
         if beat:
             regular, beat.regular = beat.regular, 0
-            if regular >= 0.75 * seen and not self.strays:
+            steady = regular >= 0.75 * seen and not self.strays
+            # A loose beat that was learned in a noisy second may be steady and yet start at the wrong step.
+            doubtful = beat.rhythm.steps > 1 and beat.rhythm.pace is not Pace.EXACT and self._reviews % 4 == 1
+            if steady and not doubtful:
                 self._bad_reviews = 0
                 return
         history = list(self._history)
@@ -203,6 +224,8 @@ class Cycles:
         if beat and self._period and self.strays and not had_strayed:
             self.strays = False  # It has shown the operator's period, so it is held to it.
             return
+        if steady and not found:
+            return
         if beat and beat.rhythm.own_beat and not (found and found[0].own_beat):
             self._bad_reviews = 0 if regular else self._bad_reviews + 1
             if self._bad_reviews < _PATIENCE:
@@ -210,7 +233,7 @@ class Cycles:
         self._bad_reviews = 0
         if not found:
             self._beat = None
-        elif beat and found[0].pace is beat.rhythm.pace and found[0].fits(beat.rhythm.period):
+        elif beat and beat.agrees(found[0], history[found[1][-1]].release):
             beat.rhythm = found[0]
         else:
             self._beat = Beat(found[0], history[found[1][-1]])
@@ -220,9 +243,10 @@ class Cycles:
     def _without_rhythm(self, activations: list[Activation]) -> list[Sample]:
         samples = []
         for activation in activations:
-            start = self._blocked_since or activation.release
+            known = self._blocked_since or activation.witnessed or activation.timed
+            start = self._blocked_since or (activation.woken if activation.late else activation.release)
             self._blocked_since = start if activation.blocked else 0
-            if not activation.blocked:
+            if known and not activation.blocked:
                 samples.append((start, activation.slept - start))
         return samples
 
@@ -234,8 +258,7 @@ class Cycles:
             if not (self._period and self.assume_period):
                 return [(now, now - start)]
             self.strays, self._held = True, None
-            stuck = Activation(start, start, start, start, timed=False, alarm=0, pause=0, blocked=False)
-            beat = self._beat = Beat(Rhythm.assumed(self._period), stuck)
+            beat = self._beat = Beat(Rhythm.assumed(self._period), Activation.begun(start))
         if not awake_since and not self._period:
             # Nobody said that it must run. A loop that lost its own beat hangs, but input may just pause.
             patience = _PATIENCE * _REVIEW_NS if beat.rhythm.own_beat else self._grace

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rtaffinity.config.values import Source, TaskConfig
-from rtaffinity.latency.trace.activations import Activations, Event
+from rtaffinity.latency.trace.activations import Activation, Activations, Event
 from rtaffinity.latency.trace.cycles import Cycles, Sample
 from rtaffinity.latency.trace.rhythm import Pace
 
@@ -42,8 +42,7 @@ class Meter:
     def presume_awake(self, tid: int, since: int, running: bool) -> None:
         """For a thread that was runnable before tracing began, and so shows no wake-up."""
         activations = self._tracks[tid].activations
-        if not activations.woken:
-            activations.woken, activations.ran = since, since if running else 0
+        activations.current = activations.current or Activation.begun(since, running)
 
     def stray_period_us(self) -> float | None:
         """The operator's period, if no thread keeps it."""
@@ -65,14 +64,14 @@ class Meter:
         return np.array([latency for _, latency in samples], np.float64) / 1000
 
     def _feed_thread(self, track: _Track, events: Iterable[Event], now: int) -> list[Sample]:
-        state = track.activations
-        done = state.feed(events)
-        responses = track.cycles.feed(done, now, state.woken)
+        done = track.activations.feed(events)
+        current = track.activations.current
+        responses = track.cycles.feed(done, now, current.woken if current else 0)
         if not self._wakeup:
             return responses
-        samples = [(activation.woken, activation.ran - activation.woken) for activation in done]
-        if state.woken and not state.ran and now - state.woken > self._grace:
-            samples.append((now, now - state.woken))
+        samples = [(a.woken, a.ran - a.woken) for a in done if a.witnessed]
+        if current and not current.ran and now - current.woken > self._grace:
+            samples.append((now, now - current.woken))
         return samples
 
     def _counted(self) -> list[int]:

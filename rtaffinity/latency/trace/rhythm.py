@@ -14,7 +14,7 @@ _MIN_CYCLES = 24  # Random wake-ups do not keep a beat for this long.
 _MAX_EXACT_STEPS = 24
 _MAX_STEPS = 8
 _MOST = 0.8
-_EXACT_TOLERANCE_NS = 2000
+_NEAR_MISS_NS = 2000
 PAUSE_TOLERANCE = 0.1
 
 _Times = NDArray[np.int64]
@@ -67,29 +67,31 @@ def detect(history: Sequence[Activation]) -> tuple[Rhythm, list[int]] | None:
     """The rhythm, and the indices of the activations that start its cycles."""
     if len(history) <= _MIN_EXACT_CYCLES:
         return None
-    release, slept, pause, timed = np.array([(a.release, a.slept, a.pause, a.timed) for a in history]).T
+    columns = np.array([(a.release, a.slept, a.pause, a.timed, a.late) for a in history])
+    release, slept, pause, timed, late = columns.T
     asleep = release - np.concatenate([release[:1], slept[:-1]])
-    by_timer = np.flatnonzero(timed)
+    asked, by_timer, woken = (np.flatnonzero(chosen) for chosen in (timed | late, timed, 1 - late))
 
     def found(pace: Pace, starts: _Times, period: int, tolerance: int) -> tuple[Rhythm, list[int]] | None:
-        if release[starts[-1]] - release[starts[0]] < (release[-1] - release[0]) / 2:
+        if slept[starts[-1]] - slept[starts[0]] < (slept[-1] - slept[0]) / 2:
             return None  # It held for a part of the history only.
         steps = int(np.sort(np.diff(starts))[len(starts) // 10])
         rhythm = Rhythm(pace, period, min(tolerance, period // 4), steps, _median(pause[starts]))
         return rhythm, starts.tolist()
 
-    if exact := _exact_beat(release[by_timer], asleep[by_timer]):
-        return found(Pace.EXACT, by_timer[exact[0]], exact[1], _EXACT_TOLERANCE_NS)
+    if exact := _exact_beat(release[asked], asleep[asked]):
+        return found(Pace.EXACT, asked[exact[0]], exact[1], 0)
     beat = _loose_beat(release[by_timer], asleep[by_timer])
     pauses = _same_pause(pause[by_timer])
     if beat and not (pauses is not None and _spread(pause[by_timer[beat[0]]]) < beat[2]):
         return found(Pace.TIMED, by_timer[beat[0]], beat[1], max(beat[1] // 20, 6 * beat[2]))
-    driven = _loose_beat(release, asleep)
+    driven = _loose_beat(release[woken], asleep[woken])
     # A fixed pause within a driven cycle is shorter than the wait for the next one.
-    if pauses is not None and not (driven and np.mean(timed[driven[0]]) < 0.5):
+    if pauses is not None and not (driven and np.mean(timed[woken[driven[0]]]) < 0.5):
         starts = by_timer[pauses]
-        return found(Pace.PAUSED, starts, _median(np.diff(release[starts])), 0)
-    return driven and found(Pace.DRIVEN, driven[0], driven[1], max(driven[1] // 10, 6 * driven[2]))
+        period = _median(np.diff(release[starts]))
+        return found(Pace.PAUSED, starts, period, period // 10)
+    return driven and found(Pace.DRIVEN, woken[driven[0]], driven[1], max(driven[1] // 10, 6 * driven[2]))
 
 
 def _exact_beat(times: _Times, asleep: _Times) -> tuple[_Times, int] | None:
@@ -107,7 +109,9 @@ def _exact_beat(times: _Times, asleep: _Times) -> tuple[_Times, int] | None:
         # A true beat is only skipped by a thread that is busy, and a sleep does not outlast a period.
         filled = np.mean(np.diff(times[starts]) == period) if len(starts) > 1 else 0
         plausible = len(starts) > max(_MIN_EXACT_CYCLES, len(times) / _MAX_EXACT_STEPS) and filled >= 0.2
-        if plausible and np.mean(asleep[starts] <= period) >= _MOST:
+        # On a coarse clock, timers that merely aim at a beat often hit it too.
+        near = (times - times[starts[0]] + _NEAR_MISS_NS) % period <= 2 * _NEAR_MISS_NS
+        if plausible and len(starts) >= 0.95 * near.sum() and np.mean(asleep[starts] <= period) >= _MOST:
             return starts, period
     return None
 
@@ -152,7 +156,7 @@ def _chains(times: _Times, period: int) -> Iterator[_Times]:
         while times[chain[-1]] + period <= times[-1] + tolerance and following[chain[-1]] < len(times):
             chain.append(following[chain[-1]])
         if len(chain) > _MIN_CYCLES and linked[chain[:-1]].mean() >= _MOST:
-            yield np.array(chain)
+            yield np.array(chain[int(linked[chain].argmax()) :])  # It may have begun on an occasional step.
 
 
 def _same_pause(pauses: _Times) -> _Times | None:
@@ -164,7 +168,9 @@ def _same_pause(pauses: _Times) -> _Times | None:
     if usual.mean() < _MOST * _MOST:
         return None
     longest = pauses[usual].max()
-    return np.flatnonzero(np.abs(pauses - longest) <= PAUSE_TOLERANCE * longest) if longest > 0 else None
+    if np.mean(pauses > (1 + PAUSE_TOLERANCE) * longest) > 0.05:
+        return None  # It is a wait within cycles that sleep longer.
+    return np.flatnonzero(np.abs(pauses - longest) <= PAUSE_TOLERANCE * longest)
 
 
 def _median(values: _Times) -> int:

@@ -1,0 +1,244 @@
+"""The cycle logic, on simulated threads whose true response times are known."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rtaffinity.config.values import Source
+from rtaffinity.latency.trace.activations import BLOCK, EXIT, RUN, SLEEP, TIMER, WAKE, WAKE_IN_INTERRUPT
+from tests.latency.threads import MS, PACES, SECOND, START, US, Thread, measure, readings
+
+seeds = st.integers(0, 10**6)
+periods = st.sampled_from([250 * US, MS, 4 * MS, 10 * MS])
+every_pace = pytest.mark.parametrize("pace", PACES)
+given_or_detected = pytest.mark.parametrize("period_us", [None, 1000])
+
+
+def above(samples_us, limit_us):
+    return int(np.sum(np.array(samples_us) > limit_us))
+
+
+def assert_true(samples_us, thread):
+    """Up to one read's cycles may pass before the rhythm is known."""
+    assert len(thread.true_us) - 0.1e6 / thread.period_us - 10 <= len(samples_us) <= len(thread.true_us)
+    quantiles = [50, 90, 100]
+    true_us = thread.true_us[-len(samples_us) - 1 :]
+    assert np.percentile(samples_us, quantiles) == pytest.approx(np.percentile(true_us, quantiles), abs=12)
+
+
+@given(seeds, st.sampled_from(PACES), periods, st.floats(0.05, 0.7), st.booleans())
+def test_a_steady_loop_is_read_truly(seed, pace, period, share, told):
+    thread = Thread(seed).loop(pace, period, 500, work=int(share * period))
+    meter, reads = readings(thread, period_us=period / US if told else None)
+    assert_true(np.concatenate(reads), thread)
+    expected_us = period / US * (1 + share * (pace == "usleep" and not told))
+    assert meter.period_us == pytest.approx(expected_us, rel=0.07)
+
+
+@given(seeds, st.sampled_from(PACES), st.floats(0.1, 0.75), st.booleans(), st.sampled_from([1, 2, 7]))
+def test_a_cycle_that_blocks_is_one_cycle(seed, pace, share, by_timer, every):
+    block = int(share * MS)
+    thread = Thread(seed).loop(pace, MS, 600, block=lambda c: block * (c % every == 0), by_timer=by_timer)
+    samples_us = measure(thread)
+    assert 500 < len(samples_us) < 600
+    assert above(samples_us, block / US) == pytest.approx(len(samples_us) / every, abs=2)
+    assert samples_us.max() == pytest.approx(max(thread.true_us), abs=15)
+
+
+@given_or_detected
+@pytest.mark.parametrize("pace", ["absolute", "rest", "packets"])
+def test_fifty_overruns_without_a_sleep_are_fifty_misses(pace, period_us):
+    thread = Thread().loop(pace, MS, 900, work=lambda c: 1020 * US if 500 <= c < 550 else 50 * US)
+    samples_us = measure(thread, period_us=period_us)
+    assert 50 <= above(thread.true_us, 1000) <= above(samples_us, 1000) <= 53
+    assert 850 < len(samples_us) < 900
+
+
+@pytest.mark.parametrize("by_timer", [False, True])
+@pytest.mark.parametrize("pace", ["absolute", "rest"])
+@pytest.mark.parametrize("block_us", [1100, 1300, 2950])
+@pytest.mark.parametrize("cycles", [1, 50])
+def test_blocking_past_the_period_is_a_miss(pace, by_timer, block_us, cycles):
+    blocks = range(500, 500 + cycles)
+    thread = Thread().loop(pace, MS, 900, block=lambda c: block_us * US * (c in blocks), by_timer=by_timer)
+    misses = above(thread.true_us, 1000)
+    # A timer that ends a block on a loose beat looks like a start, but the periods before it are missed.
+    fewest = misses * 2 // 3 if by_timer and pace == "rest" else misses
+    assert fewest <= above(measure(thread), 1000) <= misses + 2
+
+
+def test_a_loop_that_has_always_been_behind_does_not_pass_for_a_usleep_loop():
+    thread = Thread().loop("absolute", MS, 900, block=1200 * US, by_timer=True)
+    assert measure(thread)[-800:] == pytest.approx(thread.true_us[-801:-1], abs=2)
+
+
+@given(seeds, st.integers(20, 30_000))
+def test_a_stall_is_read_at_its_length_though_catching_up_takes_longer(seed, stall_us):
+    thread = Thread(seed).loop("absolute", MS, 400, work=lambda c: (500 + stall_us * (c == 200)) * US)
+    assert measure(thread).max() == pytest.approx(max(thread.true_us), abs=2)
+
+
+@given(seeds, st.sampled_from(PACES))
+def test_delays_from_the_first_cycle_on_do_not_hide_the_period(seed, pace):
+    thread = Thread(seed)
+    thread.loop(pace, MS, 800, delay=lambda c: thread.random.randrange(700 * US) * (c % 3 == 0))
+    assert_true(measure(thread), thread)
+
+
+@pytest.mark.parametrize("drift", [-2e-3, 1e-4, 2e-3])
+@given_or_detected
+def test_a_sender_whose_clock_drifts_is_not_late(drift, period_us):
+    thread = Thread().loop("packets", MS, 8000, drift=drift)
+    assert_true(measure(thread, period_us=period_us), thread)
+
+
+@every_pace
+def test_a_new_phase_is_followed(pace):
+    thread = Thread().loop(pace, MS, 500)
+    thread.now += 300 * US
+    samples_us = measure(thread.loop(pace, MS, 500))
+    assert above(samples_us, 100) == 1 and samples_us.max() < 400
+
+
+@every_pace
+@pytest.mark.parametrize("period", [MS // 2, 3 * MS // 2, 3 * MS])
+def test_a_new_period_is_learned(pace, period):
+    thread = Thread().loop(pace, MS, 500).loop(pace, period, 4 * SECOND // period)
+    meter, reads = readings(thread)
+    assert meter.period_us == pytest.approx(period / US, abs=70)
+    assert np.concatenate(reads[-10:]).max() < 100
+
+
+@given(seeds, st.booleans(), st.sampled_from([0.0, 0.5, 0.7]))
+def test_a_thread_with_no_period_is_measured_from_wake_up_to_sleep(seed, by_timer, least):
+    thread = Thread(seed)
+    for _ in range(1500):
+        until = thread.now + int(thread.random.uniform(least + 0.02, 2 - least) * 2 * MS)
+        thread.sleep_until(until) if by_timer else thread.wait_until(until)
+        thread.work(50 * US)
+    meter, reads = readings(thread)
+    assert meter.period_us is None
+    assert len(np.concatenate(reads)) == 1499 and np.concatenate(reads).max() < 75
+
+
+def test_an_event_loop_that_idled_on_its_time_limit_is_not_failed_when_events_come():
+    thread = Thread().loop("usleep", 10 * MS, 300)
+    for _ in range(1000):
+        thread.events.append((TIMER, thread.now, thread.now + 10 * MS))
+        thread.wait_until(thread.now + thread.random.randrange(MS, 5 * MS))
+        thread.work(50 * US)
+    samples_us = measure(thread)
+    assert len(samples_us) > 1290 and samples_us.max() < 75
+
+
+def test_a_wait_for_a_kernel_lock_does_not_end_a_response():
+    thread = Thread()
+    for _ in range(400):
+        thread.wait_until(thread.now + thread.random.randrange(MS, 9 * MS))
+        thread.wait_until(thread.now + 300 * US, sleep=BLOCK)
+    assert measure(thread).min() > 300
+
+
+@every_pace
+@pytest.mark.parametrize("fate", ["starves", "spins"])
+def test_a_thread_that_is_stuck_misses_while_it_is_even_beside_a_healthy_one(pace, fate):
+    stuck = Thread().loop(pace, MS, 1000)
+    stuck.events += [(SLEEP, stuck.now, 0), (WAKE_IN_INTERRUPT, stuck.now + 950 * US, 0)]
+    stuck.events += [(RUN, stuck.now + 960 * US, 0)] * (fate == "spins")
+    _, reads = readings(stuck, Thread(1).loop(pace, MS, 3000), until=START + 3 * SECOND)
+    assert all(85 <= above(read, 100_000) <= 101 for read in reads[13:])
+
+
+def test_a_loop_that_hangs_asleep_misses_while_it_does():
+    hung = Thread().loop("absolute", MS, 1000)
+    hung.events.append((SLEEP, hung.now, 0))
+    _, reads = readings(hung, until=START + 3 * SECOND)
+    assert [above(read, 100_000) for read in reads[13:]] == [100] * 17
+
+
+@pytest.mark.parametrize("pace", ["absolute", "rest", "packets"])
+def test_a_long_starvation_is_counted_once_and_at_its_length(pace):
+    thread = Thread().loop(pace, MS, 3000, work=5 * US, delay=lambda c: SECOND * (c == 1000))
+    samples_us = measure(thread)
+    assert above(samples_us, 1000) == pytest.approx(above(thread.true_us, 1000), abs=4)
+    assert samples_us.max() == pytest.approx(1e6, rel=0.01)
+
+
+def test_input_that_pauses_is_silence_unless_the_period_is_given():
+    thread = Thread().loop("packets", MS, 1000)
+    thread.wait_until(thread.now + 2 * SECOND)
+    thread.loop("packets", MS, 1000)
+    assert measure(thread).max() < 100
+    assert above(measure(thread, period_us=1000), 1000) == pytest.approx(2000, abs=3)
+
+
+@pytest.mark.parametrize("pace", ["absolute", "rest", "packets"])
+def test_a_loop_at_half_the_given_rate_misses_half_its_periods(pace):
+    meter, reads = readings(Thread().loop(pace, 2 * MS, 2000), period_us=1000)
+    samples_us = np.concatenate(reads)
+    assert above(samples_us, 900) / len(samples_us) == pytest.approx(0.5, abs=0.01)
+    assert meter.stray_period_us() == 1000
+
+
+@given_or_detected
+def test_a_main_thread_that_polls_slowly_is_left_out(period_us):
+    worker, main = Thread().loop("absolute", MS, 4000), Thread(1).loop("usleep", 10 * MS, 400, work=2 * MS)
+    assert_true(measure(worker, main, Thread(), period_us=period_us, until=worker.now), worker)
+
+
+def test_loops_of_different_periods_all_count():
+    fast, slow = Thread().loop("absolute", MS, 2000), Thread(1).loop("absolute", 10 * MS, 200, work=2 * MS)
+    assert above(measure(fast, slow), 2000) == pytest.approx(200, abs=3)
+
+
+@every_pace
+def test_events_seen_twice_change_nothing(pace):
+    thread = Thread().loop(pace, MS, 600, block=300 * US)
+    once = measure(thread)
+    thread.events = [(kind, time + echo, expiry) for kind, time, expiry in thread.events for echo in (0, 200)]
+    assert measure(thread) == pytest.approx(once, abs=1)
+
+
+@pytest.mark.parametrize("pace", ["absolute", "rest", "usleep"])
+def test_wake_ups_that_the_kernel_omits_are_inferred_from_the_timer(pace):
+    thread = Thread().loop(pace, MS, 600)
+    hidden = range(START + 400 * MS, START + 420 * MS)
+    thread.events = [e for e in thread.events if e[0] in (TIMER, SLEEP) or e[1] not in hidden]
+    assert_true(measure(thread), thread)
+    assert set(measure(thread, source=Source.WAKEUP)) == {3}
+
+
+def test_wakeup_is_from_woken_to_running_and_shows_starvation():
+    thread = Thread().loop("absolute", MS, 500, delay=lambda c: 200 * US * (c == 100))
+    thread.events += [(SLEEP, thread.now, 0), (WAKE, thread.now + MS, 0)]
+    _, reads = readings(thread, source=Source.WAKEUP, until=START + SECOND)
+    assert sorted(np.concatenate(reads[:6])) == [3] * 499 + [203]
+    assert reads[-1] == pytest.approx([499_000], rel=0.01)
+
+
+def test_a_wake_up_that_races_with_its_sleep_counts_from_the_sleep():
+    thread = Thread()
+    times = [START + us * US for us in (0, 3, 50, 51, 451, 500)]
+    thread.events = [(k, t, 0) for k, t in zip([WAKE, RUN, WAKE, SLEEP, RUN, SLEEP], times, strict=True)]
+    assert list(measure(thread, source=Source.WAKEUP, until=START + MS)) == [3, 400]
+
+
+def test_a_thread_that_exits_misses_nothing():
+    thread = Thread().loop("absolute", MS, 500)
+    thread.events.append((EXIT, thread.now, 0))
+    assert_true(measure(thread, period_us=1000, until=START + 2 * SECOND), thread)
+
+
+@given(seeds, st.sampled_from(PACES), st.sampled_from([None, 1000]), st.sampled_from([0.01, 0.3]))
+def test_no_stream_of_events_gives_an_error_or_a_negative_time(seed, pace, period_us, damage):
+    thread = Thread(seed).loop(pace, MS, 1500, block=200 * US * (seed % 2))
+    chance = thread.random
+    thread.events = [
+        (chance.randrange(EXIT), e[1], e[1] + chance.randrange(-MS, 3 * MS))
+        if chance.random() < damage
+        else e
+        for e in thread.events
+        if chance.random() > damage
+    ]
+    assert measure(thread, period_us=period_us).min(initial=0) >= 0
