@@ -1,5 +1,6 @@
 """Learns a first-order program: grows the features by a literal at a time, and solves with those so far."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,6 +10,7 @@ from rtaffinity.ilp.language import Language
 from rtaffinity.ilp.solver import Solution, solve
 from rtaffinity.ilp.task import Budget
 
+_PATIENCE_STEPS = 400_000
 _MIN_INTERIM_STEPS = 5_000
 _SHARE_FOR_GROWING = 0.8  # The rest of the time is for putting the newest features to use.
 
@@ -26,10 +28,15 @@ def learn(
     background: Background,
     *,
     exact: bool = False,
+    prove: bool = False,
     max_clauses: int | None = None,
     time_used: Callable[[], float] = lambda: 0,
 ) -> Learned:
-    """`time_used` gives the share of the time limit that has passed."""
+    """`time_used` gives the share of the time limit that has passed.
+
+    With noise, a proof can take thousands of times as long as finding the program. It is given up once the
+    program has stopped improving, unless `prove` is set.
+    """
     positive = (1 << len(positives)) - 1
     negative = ((1 << len(negatives)) - 1) << len(positives)
     budget = Budget(stop=lambda: time_used() > _SHARE_FOR_GROWING)
@@ -58,6 +65,7 @@ def learn(
             max_steps=None if last else max(_MIN_INTERIM_STEPS, budget.steps // 4),
             max_variables=language.max_vars - language.head.arity,
             must_mention=groups.must_mention,
+            patience=math.inf if prove or exact else _PATIENCE_STEPS + budget.steps,
         )
         best = min(found, best, key=rank)
         if last or (found.optimal and larger_groups_cannot_help()):

@@ -17,7 +17,12 @@ _UNDEFINED, _FACTS, _RULES = range(3)
 
 
 def learn_folder(
-    folder: Path, *, exact: bool = False, timeout_s: float = 60, max_clauses: int | None = None
+    folder: Path,
+    *,
+    exact: bool = False,
+    prove: bool = False,
+    timeout_s: float = 60,
+    max_clauses: int | None = None,
 ) -> tuple[Learned, list[str]]:
     """The result, and notes on what in the files had no effect."""
     start = time.monotonic()
@@ -33,6 +38,7 @@ def learn_folder(
             negatives,
             background.answer,
             exact=exact,
+            prove=prove,
             max_clauses=max_clauses,
             time_used=lambda: (time.monotonic() - start) / timeout_s,
         )

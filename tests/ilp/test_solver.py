@@ -126,6 +126,13 @@ def test_a_bounded_run_finds_planted_rules_among_many_features(bound):
     assert (found.clauses, found.cost, found.optimal) == (((5, 900), (70, 71, 1999)), 207, False)
 
 
+def test_patience_ends_a_hard_proof():
+    rng = random.Random(0)
+    features, positives = [Feature(rng.getrandbits(200)) for _ in range(25)], rng.getrandbits(200)
+    found = solve(features, positives, (2**200 - 1) ^ positives, max_body=3, patience=1000)
+    assert found.cost < positives.bit_count() and not found.optimal
+
+
 def test_a_stopped_run_still_answers():
     found = solve([Feature(0b001111)], 0b001111, 0b110000, max_body=2, stop=lambda: True)
     assert (found.clauses, found.optimal) == (((0,),), False)

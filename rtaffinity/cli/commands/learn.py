@@ -12,6 +12,7 @@ from rtaffinity.errors import Error
 @click.command("learn")
 @click.argument("folder", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--exact", is_flag=True, help="Find the smallest program that gets every example right.")
+@click.option("--prove", is_flag=True, help="Work on a hard proof of optimality until the time limit.")
 @click.option(
     "--timeout",
     "timeout_s",
@@ -23,7 +24,9 @@ from rtaffinity.errors import Error
 )
 @click.option("--max-clauses", metavar="N", type=click.IntRange(1), help="Use at most this many clauses.")
 @json_option
-def command(folder: Path, exact: bool, timeout_s: float, max_clauses: int | None, as_json: bool) -> None:
+def command(
+    folder: Path, exact: bool, prove: bool, timeout_s: float, max_clauses: int | None, as_json: bool
+) -> None:
     """Learn Prolog rules from examples, in Popper's files.
 
     DIR holds bk.pl, exs.pl and bias.pl. The program has the least cost: its literals, plus the negative
@@ -34,7 +37,9 @@ def command(folder: Path, exact: bool, timeout_s: float, max_clauses: int | None
 
     if math.isnan(timeout_s):
         raise click.BadParameter("nan is not a number of seconds.", param_hint="'--timeout'")
-    learned, notes = learn_folder(folder, exact=exact, timeout_s=timeout_s, max_clauses=max_clauses)
+    learned, notes = learn_folder(
+        folder, exact=exact, prove=prove, timeout_s=timeout_s, max_clauses=max_clauses
+    )
     for note in notes:
         say(f"note: {note}", err=True)
     found = learned.solution
