@@ -3,7 +3,7 @@
 import itertools
 import json
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -71,11 +71,17 @@ class World:
         """The tail latency of each task that has a deadline."""
         return self._latency_us(tuple(assignment[task.name] for task in self.problem.tasks))
 
-    def ratio(self, latency_us: dict[str, float]) -> float:
+    def ratio(self, latency_us: Mapping[str, float]) -> float:
         """The worst latency over its deadline: at most 1 where every deadline is met."""
         return max(
             latency_us[task.name] / task.deadline_us for task in self.problem.tasks if task.deadline_us
         )
+
+    def ratios(self, rows: Rows) -> Floats:
+        """The ratio of many placements at once, without noise. Only a simulated world can tell."""
+        assert isinstance(self._latency_us, Simulated)
+        deadlines_us = [task.deadline_us for task in self.problem.tasks if task.deadline_us]
+        return np.asarray((self._latency_us.tails_us(rows) / np.array(deadlines_us)).max(axis=1))
 
 
 def recorded(path: Path) -> World:

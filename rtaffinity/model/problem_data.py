@@ -158,7 +158,7 @@ def _check_references(problem: Problem) -> None:
     ids, names = [cpu.id for cpu in problem.cpus], [task.name for task in problem.tasks]
     _refuse_repeats(ids, "problem.cpus", "CPU")
     _refuse_repeats(names, "problem.tasks", "task")
-    known = {"CPU": set(ids), "task": set(names)}
+    known: dict[str, set[Hashable]] = {"CPU": set(ids), "task": set(names)}
 
     def check(place: str, noun: str, used: Iterable[Hashable] | None) -> None:
         for one in used or ():

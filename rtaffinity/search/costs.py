@@ -1,137 +1,138 @@
-"""What each mechanism may cost on this machine: the prior, and samples of the posterior.
+"""What each mechanism costs on this machine, given the trials.
 
 A task's latency is proportional to 1 + the sum of cost times exposure. Costs are positive and most are
 near zero, so the posterior has no closed form and often several modes: either of two mechanisms may
 explain a slow trial. Sequential Monte Carlo with Hamiltonian moves keeps those explanations apart.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rtaffinity.search.views import Views
-
-Doubles = NDArray[np.float64]
+from rtaffinity.search.mechanisms import Floats
+from rtaffinity.search.prior import Prior
 
 FREEDOM = 4.0
 """Of the Student-t likelihood, through which the trials decide how much the mechanisms leave unexplained."""
 
-_LEAPS = 6
-_STEP = 0.4
-
-
-@dataclass(frozen=True)
-class Belief:
-    """A normal distribution over the logarithms of the costs and, last, the log odds that tasks are chained."""
-
-    mean: Doubles
-    root: Doubles
-    """A square root of the covariance."""
+STAGES = 6
+_LEAPS = 5
+_STEP = 0.5
+_MAX_LOG_COST = 20  # A leap that goes astray must not overflow.
 
 
 @dataclass(frozen=True)
 class Explanations:
-    """One row for each sample."""
+    """Samples, each with a kind of machine, a wiring of the tasks and a cost for every mechanism."""
 
-    parameters: Doubles
+    prior: Prior
+    kind: NDArray[np.intp]
+    wiring: NDArray[np.intp]
+    deviation: Floats
+    """Of the log costs from those usual for the kind, scaled so that its prior is standard normal."""
 
-    @property
-    def costs(self) -> Doubles:
-        return np.exp(np.minimum(self.parameters[:, :-1], 20))
+    @staticmethod
+    def draw(prior: Prior, wiring_odds: list[float], count: int, rng: np.random.Generator) -> "Explanations":
+        cell = _systematic(np.outer(wiring_odds, prior.odds).ravel(), count, rng)
+        wiring, kind = np.divmod(cell, len(prior.odds))
+        return Explanations(prior, kind, wiring, rng.standard_normal((count, len(prior.root)), np.float32))
 
-    @property
-    def chained(self) -> Doubles:
-        return (1 + np.tanh(self.parameters[:, -1:] / 2)) / 2
+    def __getitem__(self, index: NDArray[np.intp] | slice) -> "Explanations":
+        return Explanations(self.prior, self.kind[index], self.wiring[index], self.deviation[index])
 
-    def log_latency(self, views: Views) -> NDArray[np.float32]:
-        """By sample and view."""
-        costs, chained = self.costs, self.chained
-        weights = np.hstack([costs * (1 - chained), costs * chained]).astype(np.float32)
-        return np.log1p(weights @ np.hstack([views.alone, views.chained]).T)
+    @cached_property
+    def costs(self) -> Floats:
+        logs = self.prior.means[self.kind] + self.deviation @ self.prior.root.T
+        return np.asarray(np.exp(logs.clip(-_MAX_LOG_COST, _MAX_LOG_COST)))
 
+    @cached_property
+    def blocks(self) -> list[slice]:
+        """The samples of each wiring. Resampling keeps them in order."""
+        ends = np.bincount(self.wiring).cumsum().tolist()
+        return [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
 
-class _Target:
-    """The likelihood over whitened parameters, in which the prior is standard normal."""
-
-    def __init__(self, belief: Belief, views: Views, observed: Doubles, whitener: Doubles) -> None:
-        self._belief, self._observed, self._whitener = belief, observed, whitener
-        self._alone = views.alone.astype(np.float64)
-        self._shift = views.chained - self._alone
-
-    def explanations(self, points: Doubles) -> Explanations:
-        return Explanations(self._belief.mean + points @ self._belief.root.T)
-
-    def _forward(self, points: Doubles) -> tuple[Doubles, ...]:
-        explanations = self.explanations(points)
-        costs, chained = explanations.costs, explanations.chained
-        shift = costs @ self._shift.T
-        latency = 1 + costs @ self._alone.T + chained * shift
-        latency = np.maximum(latency, 1)
-        misfit = (self._observed - np.log(latency)) @ self._whitener.T
-        return costs, chained, shift, latency, misfit, FREEDOM + (misfit**2).sum(axis=1, keepdims=True)
-
-    def __call__(self, points: Doubles) -> tuple[Doubles, Doubles]:
-        """The log likelihood and its gradient."""
-        costs, chained, shift, latency, misfit, spread = self._forward(points)
-        freedom = FREEDOM + len(self._observed)
-        pull = (misfit @ self._whitener) * (freedom / spread) / latency
-        by_cost = costs * (pull @ self._alone + chained * (pull @ self._shift))
-        by_odds = chained * (1 - chained) * (pull * shift).sum(axis=1, keepdims=True)
-        return -freedom / 2 * np.log(spread[:, 0]), np.hstack([by_cost, by_odds]) @ self._belief.root
-
-    def curvature(self, points: Doubles) -> Doubles:
-        """The Gauss-Newton matrix, averaged over the points."""
-        costs, chained, shift, latency, _, spread = self._forward(points)
-        by_cost = costs[:, None] * (self._alone + chained[..., None] * self._shift)
-        by_odds = (chained * (1 - chained) * shift)[..., None]
-        slopes = self._whitener @ (np.concatenate([by_cost, by_odds], axis=2) / latency[..., None])
-        slopes *= np.sqrt((FREEDOM + len(self._observed)) / spread / len(points))[..., None]
-        flat = slopes.reshape(-1, slopes.shape[2])
-        return np.asarray(self._belief.root.T @ (flat.T @ flat) @ self._belief.root)
+    def latency(self, exposures: Floats) -> Floats:
+        """By sample and view, from exposures by view, wiring and mechanism."""
+        return 1 + np.vstack([self.costs[block] @ exposures[:, at].T for at, block in enumerate(self.blocks)])
 
 
-def explain(
-    belief: Belief,
-    views: Views,
-    observed: Doubles,
-    whitener: Doubles,
-    rng: np.random.Generator,
-    samples: int,
-    stages: int,
-) -> Explanations:
-    """Sample the costs, given log latencies whose residuals `whitener` makes independent."""
-    target = _Target(belief, views, observed, whitener)
-    points = rng.standard_normal((samples, len(belief.mean)))
-    if len(observed) < 2:  # Only differences between latencies say anything about costs.
-        return target.explanations(points)
-    likelihood, _ = target(points)
-    heats = np.geomspace(min(0.2, 0.5 / len(observed)), 1, stages)
+@dataclass(frozen=True)
+class Likelihood:
+    exposures: Floats
+    observed: Floats
+    """Log latencies."""
+    whitener: Floats
+    """Makes their residuals independent and of unit variance."""
+
+    def misfit(self, samples: Explanations) -> tuple[Floats, Floats, Floats]:
+        """Each sample's latencies, its whitened residuals, and their variance as it would estimate it."""
+        latency = samples.latency(self.exposures)
+        residuals = (self.observed - np.log(latency)) @ self.whitener.T
+        variance = (FREEDOM + _squares(residuals)) / (FREEDOM + len(self.observed))
+        return latency, residuals, variance
+
+    def log_and_gradient(self, samples: Explanations) -> tuple[Floats, Floats]:
+        latency, residuals, variance = self.misfit(samples)
+        pull = residuals @ self.whitener / (variance[:, None] * latency)
+        by_cost = np.vstack([pull[block] @ self.exposures[:, at] for at, block in enumerate(samples.blocks)])
+        log = -(FREEDOM + len(self.observed)) / 2 * np.log(variance)
+        return log, (by_cost * samples.costs) @ samples.prior.root
+
+    def curvature(self, samples: Explanations) -> NDArray[np.float64]:
+        """The Gauss-Newton matrix, averaged over the samples."""
+        latency, _, variance = self.misfit(samples)
+        slopes = (
+            self.exposures[:, samples.wiring].swapaxes(0, 1) * samples.costs[:, None] / latency[..., None]
+        )
+        slopes = self.whitener @ slopes / np.sqrt(variance * len(variance))[:, None, None]
+        flat = (slopes.reshape(-1, slopes.shape[2]) @ samples.prior.root).astype(np.float64)
+        return flat.T @ flat
+
+
+def explain(samples: Explanations, likelihood: Likelihood, rng: np.random.Generator) -> Explanations:
+    """Turn samples of the prior into samples of the posterior."""
+    if len(likelihood.observed) < 2:  # Only differences between latencies say anything about costs.
+        return samples
+    log, _ = likelihood.log_and_gradient(samples)
+    heats = np.geomspace(0.7 / len(likelihood.observed), 1, STAGES)
     for heat, added in zip([*heats, 1], np.diff(heats, prepend=0, append=1), strict=True):
-        weights = np.exp(added * (likelihood - likelihood.max())).cumsum()
-        points = points[np.searchsorted(weights, (np.arange(samples) + rng.random()) / samples * weights[-1])]
-        points, likelihood = _move(target, points, heat, rng)
-    return target.explanations(points)
+        samples = samples[_systematic(np.exp(added * (log - log.max())), len(log), rng)]
+        samples, log = _move(samples, likelihood, float(heat), rng)
+    return samples
 
 
-def _move(target: _Target, points: Doubles, heat: float, rng: np.random.Generator) -> tuple[Doubles, Doubles]:
-    """One Hamiltonian move of every point, under the likelihood to the power of `heat`."""
-    mass = np.eye(points.shape[1]) + heat * target.curvature(points[:: max(1, len(points) // 12)])
-    unmass = np.linalg.inv(np.linalg.cholesky(mass))
-    step = _STEP * rng.uniform(0.2, 1, (len(points), 1))
-    momentum = rng.standard_normal(points.shape)
+def _move(
+    samples: Explanations, likelihood: Likelihood, heat: float, rng: np.random.Generator
+) -> tuple[Explanations, Floats]:
+    """One Hamiltonian move of every sample, under the likelihood to the power of `heat`."""
+    count, size = samples.deviation.shape
+    mass = np.eye(size) + heat * likelihood.curvature(samples[:: max(1, count // 12)])
+    unmass = np.linalg.inv(np.linalg.cholesky(mass)).astype(np.float32)
+    step = _STEP * rng.uniform(0.2, 1, (count, 1)).astype(np.float32)
+    momentum = rng.standard_normal((count, size), np.float32)
 
-    def energy(at: Doubles, likelihood: Doubles) -> Doubles:
-        return np.asarray(((at**2).sum(axis=1) + (momentum**2).sum(axis=1)) / 2 - heat * likelihood)
+    before, gradient = likelihood.log_and_gradient(samples)
+    energy = (_squares(samples.deviation) + _squares(momentum)) / 2 - heat * before
+    moved, after = samples, before
+    for leap in range(_LEAPS):
+        momentum += (step if leap else step / 2) * ((heat * gradient - moved.deviation) @ unmass.T)
+        moved = replace(moved, deviation=moved.deviation + step * (momentum @ unmass))
+        after, gradient = likelihood.log_and_gradient(moved)
+    momentum += step / 2 * ((heat * gradient - moved.deviation) @ unmass.T)
 
-    before, gradient = target(points)
-    start, moved, after = energy(points, before), points, before
-    push = step / 2 * ((heat * gradient - moved) @ unmass.T)
-    for _ in range(_LEAPS):
-        momentum = momentum + push
-        moved = moved + step * (momentum @ unmass)
-        after, gradient = target(moved)
-        push = step / 2 * ((heat * gradient - moved) @ unmass.T)
-        momentum = momentum + push
-    accepted = energy(moved, after) - start < rng.exponential(size=len(points))
-    return np.where(accepted[:, None], moved, points), np.where(accepted, after, before)
+    gained = (_squares(moved.deviation) + _squares(momentum)) / 2 - heat * after - energy
+    accepted = gained < rng.exponential(size=count)
+    deviation = np.where(accepted[:, None], moved.deviation, samples.deviation)
+    return replace(samples, deviation=deviation), np.where(accepted, after, before)
+
+
+def _systematic(weights: NDArray[np.floating], count: int, rng: np.random.Generator) -> NDArray[np.intp]:
+    """Indexes in rising order, each as often as its weight deserves, to within one."""
+    sums = weights.cumsum(dtype=np.float64)
+    return np.searchsorted(sums, (np.arange(count) + rng.random()) / count * sums[-1])
+
+
+def _squares(rows: Floats) -> Floats:
+    return np.asarray(np.einsum("ij,ij->i", rows, rows))

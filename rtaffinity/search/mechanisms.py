@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rtaffinity.model.problem import Kind, Problem, Role, Task
 from rtaffinity.model.relations import Level, among, groups
-from rtaffinity.search.chains import Chains
+from rtaffinity.search.chains import Wiring, wirings
 from rtaffinity.search.space import Rows
 
 Floats = NDArray[np.float32]
@@ -31,7 +31,6 @@ class _Company:
 
     background: Floats
     """As a share of all background load."""
-    timed: Floats
     critical_irq: Floats
     background_irq: Floats
 
@@ -45,7 +44,7 @@ class Mechanisms:
         self.timed = np.flatnonzero([is_timed(task) for task in tasks])
         self.background = np.flatnonzero([task.kind is Kind.THREADS and not is_timed(task) for task in tasks])
         self.same = {level: _same_group(problem, level) for level in Level}
-        self.chains = Chains([tasks[at] for at in self.timed])
+        self.wirings = wirings([tasks[at] for at in self.timed])
         self.load = np.array([task.load / task.width for task in tasks])
         weights = self.load[self.background] + _UNMEASURED_LOAD
         self.weights = weights / weights.sum()
@@ -58,10 +57,10 @@ class Mechanisms:
         hit = [among(problem, problem.interrupts.critical if ids is None else ids) for ids in own]
         self.own_interrupts = np.array(hit, np.float32).reshape(-1, len(cpus))
 
-    def exposures(self, rows: Rows) -> tuple[dict[str, Floats], dict[str, Floats]]:
-        """For tasks that the network wakes one by one, and what differs if they wake each other."""
+    def exposures(self, rows: Rows) -> tuple[dict[str, Floats], list[dict[str, Floats]]]:
+        """Those that hold however the tasks are wired, and for each wiring the rest."""
         view = _View(self, rows)
-        return dict(view.alone()), dict(view.chained())
+        return dict(view.common()), [dict(view.wired(wiring)) for wiring in self.wirings]
 
     def interrupted(self, rows: Rows, role: Role) -> Floats:
         """For each row and CPU, 1 if this role's traffic interrupts it. Movable interrupts count where they are."""
@@ -87,7 +86,6 @@ class _View:
         held = np.stack(
             [
                 self._per_cpu(mechanisms.background, mechanisms.weights),
-                self._per_cpu(mechanisms.timed, np.ones(len(mechanisms.timed))),
                 mechanisms.interrupted(rows, Role.CRITICAL),
                 mechanisms.interrupted(rows, Role.BACKGROUND),
             ]
@@ -96,31 +94,35 @@ class _View:
         self._around = {level: _Company(*sums) for level, sums in grouped.items()}
         self._mine = {level: _Company(*sums[:, self._each, self._me]) for level, sums in grouped.items()}
         self._far_from_irq = {level: self._far_from_own_irq(level) for level in Level}
+        self._shared = {
+            level: same[self._me[..., None], self._me[:, None]] for level, same in mechanisms.same.items()
+        }
 
-    def alone(self) -> Iterator[tuple[str, Floats]]:
-        for level in Level:
-            yield f"woken from another {level.noun}", self._far_from_irq[level]
-        yield from self._idling()
+    def common(self) -> Iterator[tuple[str, Floats]]:
         yield from self._interrupts()
         yield from self._background_work()
         yield from self._bursts()
-        yield from self._queueing()
         yield from self._cpu_itself()
 
-    def chained(self) -> Iterator[tuple[str, Floats]]:
-        for level, same in self._of.same.items():
-            hops = self._of.chains.hops(self._me, same, self._far_from_irq[level], self._mine[level].timed)
-            yield f"woken from another {level.noun}", hops
-        for name, exposure in self._idling():  # The first to run on a core wakes it for the others.
-            yield name, exposure / self._mine[Level.CORE].timed
-        for name, exposure in self._queueing():
-            yield name, 0 * exposure
+    def wired(self, wiring: Wiring) -> Iterator[tuple[str, Floats]]:
+        for level in Level:
+            yield (
+                f"woken from another {level.noun}",
+                wiring.hops(self._shared[level], self._far_from_irq[level]),
+            )
+        yield from self._idling(wiring)
+        yield from self._queueing(wiring)
 
-    def _idling(self) -> Iterator[tuple[str, Floats]]:
+    def _idling(self, wiring: Wiring) -> Iterator[tuple[str, Floats]]:
+        """The first of a chain to run on a CPU wakes it for the others."""
         cpu, core = self._mine[Level.CPU], self._mine[Level.CORE]
-        core_idles = self._far_from_irq[Level.CORE] * (core.background == 0)
-        yield "its CPU idles", self._far_from_irq[Level.CPU] * (cpu.background == 0)
+        wakes_cpu, wakes_core = (
+            self._far_from_irq[level] / wiring.mates(self._shared[level]) for level in (Level.CPU, Level.CORE)
+        )
+        core_idles = wakes_core * (core.background == 0)
+        yield "its CPU idles", wakes_cpu * (cpu.background == 0)
         yield "its core idles", core_idles
+        yield "its core idles at times", wakes_core * (1 - core.background) ** 3
         yield "its core idles and takes no interrupts", core_idles * (core.background_irq == 0)
 
     def _interrupts(self) -> Iterator[tuple[str, Floats]]:
@@ -140,6 +142,7 @@ class _View:
         yield "background load on its interrupt's CPU", busy_cpu
         yield "background load on its interrupt's core", busy_core
         yield "its interrupt's core idles", idle_core
+        yield "its interrupt's core idles at times", (1 - busy_core) ** 3
 
     def _background_work(self) -> Iterator[tuple[str, Floats]]:
         shares = {level.noun: company.background for level, company in self._mine.items()}
@@ -167,13 +170,17 @@ class _View:
         yield "readers scattered", felt * (1 - 1 / np.maximum(occupied, 1))
         yield "readers on slow CPUs", felt * (everywhere.background @ self._of.slowness)[:, None]
 
-    def _queueing(self) -> Iterator[tuple[str, Floats]]:
-        of, cpu, core = self._of, self._mine[Level.CPU], self._mine[Level.CORE]
-        load = self._per_cpu(of.timed, of.load[of.timed])[self._each, self._me] - of.load[of.timed]
-        yield "critical tasks on its CPU", cpu.timed - 1
-        yield "critical tasks on its slow CPU", (cpu.timed - 1) * of.slowness[self._me]
-        yield "critical tasks on its sibling", np.sqrt(core.timed - cpu.timed)
-        yield "critical load on its CPU", np.maximum(load, 0)
+    def _queueing(self, wiring: Wiring) -> Iterator[tuple[str, Floats]]:
+        of, rivals = self._of, 1 - wiring.in_turn
+        on_cpu = self._shared[Level.CPU] * rivals
+        count = on_cpu.sum(axis=2)
+        yield "critical tasks on its CPU", count
+        yield "critical tasks on its slow CPU", count * of.slowness[self._me]
+        yield (
+            "critical tasks on its sibling",
+            np.sqrt((self._shared[Level.CORE] * rivals).sum(axis=2) - count),
+        )
+        yield "critical load on its CPU", on_cpu @ of.load[of.timed].astype(np.float32)
 
     def _cpu_itself(self) -> Iterator[tuple[str, Floats]]:
         of, slowness = self._of, self._of.slowness[self._me]

@@ -68,6 +68,6 @@ def recall(
             then.views.task
         ],
     )
-    exposures = (views.alone + views.chained) / 2
+    exposures = views.blended
     doubt = DOUBT * DOUBT_GROWTH**tried
     yield Observations(views, then.values, then.noise + doubt**2 * (1 + exposures @ exposures.T))

@@ -1,11 +1,15 @@
 """The covariance of what the mechanisms leave unexplained, in log latency."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from rtaffinity.search.evidence import Evidence
 from rtaffinity.search.mechanisms import Floats
 from rtaffinity.search.views import Views
+
+DOUBT_PER_TRIAL = 0.0
+HIDDEN = 0.25
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,24 @@ class Residual:
     reach: float = 2.0
     """The distance between exposures over which interplay fades."""
 
+    def given(self, evidence: Evidence) -> "Residual":
+        """The longer a search lasts and the farther it stays from its aim, the more the mechanisms miss."""
+        lowest = np.fmin.reduce(evidence.values, axis=0, initial=np.inf)
+        lowest = lowest[np.isfinite(lowest)]
+        if not lowest.size:
+            return self
+        trials = len(evidence.values)
+        doubt = 1 + DOUBT_PER_TRIAL * min(trials, 20)
+        hidden = HIDDEN * max(0.0, float(evidence.worst.min()) - 0.3) * min(1, (trials - 1) / 3)
+        return replace(
+            self,
+            task_offset=max(self.task_offset, float(lowest.std())),
+            company=self.company * doubt,
+            interplay=self.interplay * doubt,
+            own_interplay=self.own_interplay * doubt,
+            own_cpu=self.own_cpu + min(hidden, 0.5),
+        )
+
     def between(self, these: Views, those: Views) -> Floats:
         linear = self._linear(these) @ self._linear(those).T
         one, other = self._position(these), self._position(those)
@@ -41,13 +63,21 @@ class Residual:
         one = np.ones(len(views), np.float32)
         return np.asarray((self._linear(views) ** 2).sum(axis=1) + self._local(one, one, one))
 
+    def of_difference(self, these: Views, those: Views) -> Floats:
+        """The variance of the difference within each pair of views."""
+        linear = ((self._linear(these) - self._linear(those)) ** 2).sum(axis=1)
+        alike = np.exp(-((self._position(these) - self._position(those)) ** 2).sum(axis=1) / 2)
+        one = np.ones_like(alike)
+        shared = self._local(alike, one * (these.task == those.task), one * (these.cpu == those.cpu))
+        return np.asarray(linear + 2 * (self._local(one, one, one) - shared))
+
     def _local(self, alike: Floats, same_task: Floats, same_cpu: Floats) -> Floats:
         own = self.task_offset**2 + self.own_interplay**2 * alike + self.own_cpu**2 * same_cpu
         return self.offset**2 + self.interplay**2 * alike + self.cpu**2 * same_cpu + same_task * own
 
     def _linear(self, views: Views) -> Floats:
-        exposures = self.exposure / 2 * (views.alone + views.chained)
+        exposures = self.exposure * views.blended
         return np.hstack([exposures, self.company * views.company, self.knowledge * views.knowledge])
 
     def _position(self, views: Views) -> Floats:
-        return np.hstack([(views.alone + views.chained) / 2, views.company, views.knowledge]) / self.reach
+        return np.hstack([views.blended, views.company, views.knowledge]) / self.reach

@@ -2,8 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from numbers import Real
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, SupportsFloat
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from rtaffinity.model.relations import Relation
 from rtaffinity.model.strategy import Strategy as StrategyName
 from rtaffinity.model.trial import Trial
 from rtaffinity.search.gp import SmalGp
+from rtaffinity.search.paper import STRATEGIES
 from rtaffinity.search.space import Row, Space
 from rtaffinity.search.strategy import Context, History, StrategyFactory
 from rtaffinity.search.surrogate import Surrogate
@@ -109,13 +109,13 @@ class Search:
 
     def _measured(self, latency_us: Mapping[str, float | None]) -> dict[str, float]:
         names = {task.name for task in self.problem.tasks}
-        measured = {}
+        measured: dict[str, float] = {}
         for name, value in latency_us.items():
             if name not in names:
                 raise InputError(f"latency of {name!r}: the problem has no such task")
             if value is None:
                 continue
-            if not isinstance(value, Real) or value < 0:
+            if not isinstance(value, SupportsFloat) or value < 0:
                 raise InputError(f"latency of {name!r}: {value!r} is not a number of microseconds")
             if not np.isnan(value):
                 measured[name] = max(float(value), LEAST_LATENCY_US)
@@ -127,6 +127,4 @@ def _factory(name: str) -> StrategyFactory:
         raise InputError(f"unknown strategy {name!r}", f"use one of {', '.join(StrategyName)}")
     if name == StrategyName.SMAL_GP:
         return SmalGp
-    from rtaffinity.search.paper import STRATEGIES
-
     return STRATEGIES[StrategyName(name)]

@@ -4,7 +4,7 @@ It is a Gaussian process on log latency. Its mean is a sum of mechanisms' costs,
 kept; its covariance holds whatever those leave unexplained.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,23 +14,24 @@ from rtaffinity.model.experience import Neighbour
 from rtaffinity.model.problem import Problem
 from rtaffinity.model.relations import Relation
 from rtaffinity.model.trial import Trial
-from rtaffinity.search import prior
-from rtaffinity.search.costs import FREEDOM, Belief, explain
-from rtaffinity.search.evidence import IMPROVEMENT, NOISE, Evidence
+from rtaffinity.search.costs import Explanations, Likelihood, explain
+from rtaffinity.search.prior import PRIOR, Prior
+from rtaffinity.search.evidence import IMPROVEMENT, Evidence
 from rtaffinity.search.mechanisms import Floats
 from rtaffinity.search.memory import Observations, observe, recall
 from rtaffinity.search.residual import Residual
-from rtaffinity.search.space import Rows, Space
-from rtaffinity.search.views import Viewer
+from rtaffinity.search.space import Rows
+from rtaffinity.search.views import Viewer, Views
 
 Doubles = NDArray[np.float64]
 
-SAMPLES = 192
-STAGES = 8
+SAMPLES = 256
+PN = 0.015
 MAX_OBSERVATIONS = 128
 NEAR_BEST = np.log(1.1)
 RESIDUAL = Residual()
-_VIEWS_AT_ONCE = 4096
+_VIEWS_AT_ONCE = 2048
+_USUAL_LOG_LATENCY = 0.5  # Relative to no cost at all. It only centres the offset's broad prior.
 _PROBIT_TO_LOGIT = 1.7
 
 
@@ -40,6 +41,12 @@ class Forecast:
 
     mean: Floats
     deviation: Floats
+
+    def __add__(self, other: "Forecast") -> "Forecast":
+        return Forecast(np.dstack([self.mean, other.mean]), np.dstack([self.deviation, other.deviation]))
+
+    def __getitem__(self, rows: NDArray[np.intp]) -> "Forecast":
+        return Forecast(self.mean.take(rows, axis=2), self.deviation.take(rows, axis=2))
 
     def chance_within(self, limits: Floats) -> Floats:
         """By sample and row, the probability that every task is within its limit."""
@@ -70,7 +77,7 @@ class Surrogate:
         past: Sequence[Neighbour] = (),
         knowledge: Sequence[Relation] = (),
         rng: np.random.Generator | None = None,
-        belief: Belief | None = None,
+        prior: Prior | None = None,
     ) -> None:
         self.problem = problem
         self.evidence = Evidence(problem, trials)
@@ -80,38 +87,37 @@ class Surrogate:
         self._seen = Observations.join([present, *recall(self._viewer, present, past, len(trials))])
         self.anchored = len(self._seen.values) > 0
         """Whether anything tells how high the latencies are, and not just how they differ."""
-        self._residual = self._fit_residual()
-        self._condition(belief or prior.belief(self._viewer.mechanisms.chains.declared))
-
-    def _fit_residual(self) -> Residual:
-        if not self.anchored:
-            return replace(RESIDUAL, offset=0.0, task_offset=0.0)
-        lowest = np.fmin.reduce(self.evidence.values, axis=0, initial=np.inf)
-        lowest = lowest[np.isfinite(lowest)]
-        return replace(
-            RESIDUAL, task_offset=max(RESIDUAL.task_offset, float(lowest.std()) if lowest.size else 0)
+        self._residual = (
+            RESIDUAL.given(self.evidence) if self.anchored else replace(RESIDUAL, offset=0, task_offset=0)
         )
+        self._condition(prior or PRIOR)
 
-    def _condition(self, belief: Belief) -> None:
+    def _condition(self, prior: Prior) -> None:
         seen = self._seen
-        self._centre = float(seen.values.mean()) if self.anchored else 0.0
-        observed = seen.values - self._centre + 0.5
+        self._offset = float(seen.values.mean()) - _USUAL_LOG_LATENCY if self.anchored else 0.0
+        observed = (seen.values - self._offset).astype(np.float32)
         covariance = self._residual.between(seen.views, seen.views) + seen.noise
-        whitener = np.linalg.inv(np.linalg.cholesky(covariance))
-        self.explanations = explain(belief, seen.views, observed, whitener, self._rng, SAMPLES, STAGES)
-        misfit = (observed - self.explanations.log_latency(seen.views)) @ whitener.T
-        scale = np.sqrt((FREEDOM + (misfit**2).sum(axis=1)) / (FREEDOM + max(len(observed) - 1, 0)))
-        self._whitener, self._misfit = whitener.astype(np.float32), misfit.astype(np.float32)
-        self._scale = scale.astype(np.float32)
+        self._whitener = np.linalg.inv(np.linalg.cholesky(covariance)).astype(np.float32)
+        likelihood = Likelihood(np.ascontiguousarray(seen.views.exposures), observed, self._whitener)
+        drawn = Explanations.draw(prior, [*self._viewer.mechanisms.wirings.values()], SAMPLES, self._rng)
+        self.explanations = explain(drawn, likelihood, self._rng)
+        _, self._misfit, variance = likelihood.misfit(self.explanations)
+        self._scale = np.sqrt(variance)
 
     def forecast(self, rows: Rows) -> Forecast:
-        tasks = self.evidence.tasks
-        views = self._viewer.views(rows, tasks)
-        known = self._whitener @ self._residual.between(self._seen.views, views)
-        mean = self.explanations.log_latency(views) + self._misfit @ known + (self._centre - 0.5)
-        variance = np.maximum(self._residual.of(views) - (known**2).sum(axis=0), 0) + NOISE**2
-        deviation = self._scale[:, None, None] * np.sqrt(variance).reshape(len(tasks), len(rows))
-        return Forecast(mean.reshape(deviation.shape), deviation)
+        views = self._viewer.views(rows, self.evidence.tasks)
+        known = self._known(views)
+        mean = np.log(self.explanations.latency(views.exposures)) + self._misfit @ known + self._offset
+        variance = np.maximum(self._residual.of(views) - (known**2).sum(axis=0), 0) + PN**2
+        shape = len(mean), len(self.evidence.tasks), len(rows)
+        return Forecast(mean.reshape(shape), self._deviation(variance).reshape(shape))
+
+    def _known(self, views: Views) -> Floats:
+        """The views' covariance with the whitened observations."""
+        return self._whitener @ self._residual.between(self._seen.views, views)
+
+    def _deviation(self, variance: Floats) -> Floats:
+        return np.asarray(self._scale[:, None] * np.sqrt(variance))
 
     def chance(self, rows: Rows) -> Doubles:
         """The probability that each row is good: it meets the deadlines or, if no trial did, is near the best."""
@@ -122,8 +128,37 @@ class Surrogate:
         chances = [part.chance_within(limits[:, None]).mean(axis=0) for part in self._forecasts(rows)]
         return np.concatenate(chances, dtype=np.float64)
 
-    def _forecasts(self, rows: Rows):
-        for part in np.array_split(
-            rows, 1 + len(rows) * len(self._viewer.mechanisms.timed) // _VIEWS_AT_ONCE
-        ):
-            yield self.forecast(part)
+    def latency(self, rows: Rows) -> dict[str, Estimate]:
+        """What each row would give for each watched task. Empty until a trial has shown the scale."""
+        return self._estimates(self._draw_us(rows, spread=1.0))
+
+    def contrast(self, rows: Rows, others: Rows) -> dict[str, Estimate]:
+        """How much slower each row is than its counterpart in `others`: the cost of what sets them apart."""
+        tasks = self.evidence.tasks
+        these, those = self._viewer.views(rows, tasks), self._viewer.views(others, tasks)
+        # Much of what is unknown is the same for both, and cancels.
+        known = self._known(these) - self._known(those)
+        variance = self._residual.of_difference(these, those) - (known**2).sum(axis=0)
+        faster_us = self._draw_us(others, spread=0.0)
+        deviation = self._deviation(np.maximum(variance, 0)).reshape(faster_us.shape)
+        slower_us = self._draw_us(rows, spread=0.0) * np.exp(deviation * self._normal(deviation))
+        return self._estimates(slower_us - faster_us)
+
+    def _draw_us(self, rows: Rows, spread: float) -> Doubles:
+        logs = [
+            part.mean + spread * part.deviation * self._normal(part.mean) for part in self._forecasts(rows)
+        ]
+        return np.asarray(np.exp(np.dstack(logs) + self.evidence.log_aims[:, None]))
+
+    @staticmethod
+    def _normal(like: Floats) -> Doubles:
+        """One draw for each sample, the same for every row and call, so that answers are repeatable."""
+        return np.random.default_rng(0).standard_normal((len(like), 1, 1))
+
+    def _estimates(self, samples_us: Doubles) -> dict[str, Estimate]:
+        names = [self.problem.tasks[at].name for at in self.evidence.tasks] if self.anchored else []
+        return {name: Estimate.of(samples_us[:, at]) for at, name in enumerate(names)}
+
+    def _forecasts(self, rows: Rows) -> Iterator[Forecast]:
+        views = len(rows) * len(self._viewer.mechanisms.timed)
+        return map(self.forecast, np.array_split(rows, 1 + views // _VIEWS_AT_ONCE))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,19 +13,24 @@ from rtaffinity.search.mechanisms import Floats, Mechanisms
 from rtaffinity.search.prior import MECHANISMS
 from rtaffinity.search.space import Rows
 
+_COLUMNS = {name: at for at, name in enumerate(MECHANISMS)}
+
 
 @dataclass(frozen=True)
 class Views:
-    alone: Floats
-    """The task's exposure to each mechanism, if the network wakes it."""
-    chained: Floats
-    """The same, averaged along its chain."""
+    exposures: Floats
+    """By view, wiring and mechanism, averaged along the task's chain."""
     company: Floats
     """How near each single task is to it and to the interrupts, since tasks of one role differ."""
     knowledge: Floats
     """The operator's relations."""
     task: NDArray[np.intp]
     cpu: NDArray[np.intp]
+
+    @cached_property
+    def blended(self) -> Floats:
+        """The exposures, whatever the wiring."""
+        return np.asarray(self.exposures.mean(axis=1))
 
     def __len__(self) -> int:
         return len(self.task)
@@ -49,22 +55,27 @@ class Viewer:
 
     def views(self, rows: Rows, tasks: NDArray[np.intp]) -> Views:
         """Every row as the first of `tasks` sees it, then as the second does, and so on."""
-        mechanisms, cpus = self.mechanisms, rows[:, tasks]
-        watched = np.searchsorted(mechanisms.timed, tasks)
-        alone, in_chain = mechanisms.exposures(rows)
-        exposures = np.empty((2, len(MECHANISMS), len(rows), len(mechanisms.timed)), np.float32)
-        for at, name in enumerate(MECHANISMS):
-            exposures[0, at], exposures[1, at] = alone[name], in_chain.get(name, alone[name])
-        np.maximum(exposures, 0, out=exposures)  # Shares may round to just over 1.
-        own, along_chain = exposures[0][..., watched], exposures[1] @ mechanisms.chains.shares[watched].T
+        cpus = rows[:, tasks]
         return Views(
-            own.T.reshape(cpus.size, len(MECHANISMS)),
-            along_chain.T.reshape(cpus.size, len(MECHANISMS)),
+            self._exposures(rows, tasks),
             self._company(rows, tasks).swapaxes(0, 1).reshape(cpus.size, 2 * rows.shape[1]),
             self._known(rows, cpus),
             tasks.repeat(len(rows)),
             self._ids[cpus.T.ravel()],
         )
+
+    def _exposures(self, rows: Rows, tasks: NDArray[np.intp]) -> Floats:
+        mechanisms = self.mechanisms
+        watched = np.searchsorted(mechanisms.timed, tasks)
+        common, by_wiring = mechanisms.exposures(rows)
+        own = np.empty((len(MECHANISMS), len(mechanisms.timed), len(rows)), np.float32)
+        chained = np.empty((len(by_wiring), len(MECHANISMS), len(tasks), len(rows)), np.float32)
+        for at, (wiring, wired) in enumerate(zip(mechanisms.wirings, by_wiring, strict=True)):
+            for name, exposure in (wired if at else common | wired).items():
+                own[_COLUMNS[name]] = exposure.T
+            chained[at] = wiring.shares[watched] @ own
+        np.maximum(chained, 0, out=chained)  # Shares may round to just over 1.
+        return chained.reshape(*chained.shape[:2], len(tasks) * len(rows)).transpose(2, 0, 1)
 
     def _company(self, rows: Rows, tasks: NDArray[np.intp]) -> Floats:
         with_it = self._nearness[rows[:, tasks, None], rows[:, None]]

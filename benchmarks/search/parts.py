@@ -1,0 +1,213 @@
+"""The measurements. Each yields tables."""
+
+import itertools
+import statistics
+import time
+import tracemalloc
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks.search.events import event_world
+from benchmarks.search.runs import NEED_A_NEIGHBOUR, SUITES, Run, Suite, remember, solve, start
+from benchmarks.search.worlds import Shape, World, with_deadlines
+from rtaffinity.model.experience import Neighbour
+from rtaffinity.model.problem import Problem
+from rtaffinity.policy.evaluation import Evaluator
+from rtaffinity.search import Search
+from rtaffinity.search.candidates import Candidates
+
+# For each shape, a stored one with other numbers of tasks or CPUs.
+_OTHER_SIZE = {
+    "quad-1+1": "smt-1+1",
+    "quad-2+1": "quad-2+2",
+    "quad-2+2": "quad-2+1",
+    "smt-1+1": "quad-1+1",
+    "smt-2+2": "server-4+12",
+    "quad-6+6": "quad-2+2",
+    "biglittle-3+4": "smt-2+2",
+    "server-4+12": "smt-2+2",
+}
+_SIZES = {
+    "16 tasks, 16 CPUs": Shape(8, 4, 12, watched=4, threads=2, queues=2, clusters=2),
+    "200 tasks, 128 CPUs": Shape(64, 40, 160, watched=40, threads=2, queues=2, clusters=8, nodes=2),
+    "200 critical, 128 CPUs": Shape(64, 200, 0, watched=200, threads=2, queues=2, clusters=8, nodes=2),
+}
+_POLICY_SAMPLES = 1000
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    cells: dict[str, dict[str, Sequence[float]]]
+    """By row and column, one value for each seed."""
+    summed_up: bool = True
+
+    def means(self, column: str) -> list[float]:
+        return [statistics.fmean(row[column]) for row in self.cells.values()]
+
+
+@dataclass(frozen=True)
+class Options:
+    suites: Sequence[str]
+    searches: Sequence[str]
+    seeds: range
+
+    def simulated(self) -> Iterator[tuple[str, Suite]]:
+        return ((name, SUITES[name]) for name in self.suites if SUITES[name].similar)
+
+
+def trials(options: Options) -> Iterator[Table]:
+    """Figures 8 to 10 of the paper. The row quad-6+6 is its Table 5."""
+    for name in options.suites:
+        suite = SUITES[name]
+        searches = [search for search in options.searches if suite.similar or search not in NEED_A_NEIGHBOUR]
+        runs = {
+            row: {search: list(_runs(suite, row, search, options.seeds)) for search in searches}
+            for row in suite.rows
+        }
+        if runs:
+            yield Table(
+                f"Trials on {name} ({suite.origin})",
+                {
+                    row: {search: [run.trials for run in cell] for search, cell in by.items()}
+                    for row, by in runs.items()
+                },
+            )
+            yield Table(
+                f"Milliseconds of CPU for each trial on {name}",
+                {
+                    row: {search: [1e3 * run.ask_s for run in cell] for search, cell in by.items()}
+                    for row, by in runs.items()
+                },
+            )
+
+
+def _runs(suite: Suite, row: str, search: str, seeds: range) -> Iterator[Run]:
+    """Only the `ns` methods get a stored scenario."""
+    for seed in seeds:
+        world, past = suite.world(row, seed), []
+        if suite.similar and search in NEED_A_NEIGHBOUR:
+            past = remember(suite.similar(row, seed), seed, with_policy=True)
+        yield solve(world, start(search, world, seed, past))
+
+
+def warm(options: Options) -> Iterator[Table]:
+    for name, suite in options.simulated():
+        cells: dict[str, dict[str, Sequence[float]]] = {}
+        for row in suite.rows:
+            counts = [_warm_trials(suite, row, seed) for seed in options.seeds]
+            cells[row] = {column: [count[column] for count in counts] for column in counts[0]}
+        yield Table(f"Trials of smal-gp on {name}, by what the database holds", cells)
+
+
+def _warm_trials(suite: Suite, row: str, seed: int) -> dict[str, int]:
+    assert suite.similar
+    world = suite.world(row, seed)
+    stored = {
+        "nothing": [],
+        "similar": remember(suite.similar(row, seed), seed),
+        "other size": remember(suite.similar(_OTHER_SIZE[row], seed), seed),
+        "misleading": _misleading(suite, row, seed),
+    }
+    return {column: _count(world, world.problem, seed, past) for column, past in stored.items()}
+
+
+def _misleading(suite: Suite, row: str, seed: int) -> list[Neighbour]:
+    """Of a few other machines of the same shape, the one whose winner does worst here."""
+    world = suite.world(row, seed)
+
+    def harm(past: list[Neighbour]) -> float:
+        winner = past[0].experience.assignment
+        return world.ratio(world.measure(winner)) if winner else 0.0
+
+    return max((remember(suite.world(row, seed + step), seed) for step in (1, 2)), key=harm)
+
+
+def chains(options: Options) -> Iterator[Table]:
+    cells: dict[str, dict[str, Sequence[float]]] = {}
+    for row in ("quad-2+2", "smt-2+2", "quad-6+6", "biglittle-3+4", "server-4+12"):
+        declared = (event_world(row, seed, declared=True) for seed in itertools.count(options.seeds.start))
+        chained = (world for world in declared if any(task.after for task in world.problem.tasks))
+        worlds = list(itertools.islice(chained, len(options.seeds)))
+        cells[row] = {
+            "without after": [
+                _count(world, _unchained(world.problem), seed) for seed, world in enumerate(worlds)
+            ],
+            "with after": [_count(world, world.problem, seed) for seed, world in enumerate(worlds)],
+        }
+    yield Table("Trials of smal-gp on simulated hosts that have chains", cells)
+
+
+def _unchained(problem: Problem) -> Problem:
+    return replace(problem, tasks=tuple(replace(task, after=()) for task in problem.tasks))
+
+
+def _count(world: World, problem: Problem, seed: int, past: Sequence[Neighbour] = ()) -> int:
+    return solve(world, Search(problem, seed=seed, past=past)).trials
+
+
+def policies(options: Options) -> Iterator[Table]:
+    for name, suite in options.simulated():
+        cells: dict[str, dict[str, Sequence[float]]] = {}
+        for row in suite.rows:
+            precision, recall = zip(
+                *(_judge(suite.world(row, seed), seed) for seed in options.seeds), strict=True
+            )
+            cells[row] = {"precision": _defined(precision), "recall": _defined(recall)}
+        yield Table(
+            f"The policy after a search on {name}, in % of placements that it did not try", cells, False
+        )
+
+
+def _judge(world: World, seed: int) -> tuple[float, float]:
+    """Precision and recall. Either is NaN if no untried placement is covered, or none is good."""
+    search, rng = Search(world.problem, seed=seed), np.random.default_rng(seed)
+    policy = search.policy(solve(world, search).winner)
+    space, tried = search.space, [trial.assignment for trial in search.trials]
+    rows = space.listed
+    if (
+        rows is None
+    ):  # Hardly any random placement is good or covered, so take structured ones, and those near the winner.
+        candidates = Candidates(space, rng)
+        near = candidates.varied(space.rows(tried[-1:] * _POLICY_SAMPLES))
+        rows = np.unique(np.vstack([candidates.structured(_POLICY_SAMPLES), candidates.varied(near)]), axis=0)
+    rows = rows[[space.assignment(row) not in tried for row in rows]]
+    evaluator = Evaluator(world.problem)
+    covered, good = evaluator.on(rows).any(evaluator.bodies(policy)), world.ratios(rows) <= 1
+    return _percent(good[covered]), _percent(covered[good])
+
+
+def _percent(truths: NDArray[np.bool_]) -> float:
+    return 100 * float(truths.mean()) if len(truths) else np.nan
+
+
+def _defined(values: Sequence[float]) -> list[float]:
+    return [value for value in values if not np.isnan(value)] or [np.nan]
+
+
+def speed(options: Options) -> Iterator[Table]:
+    """Forty trials that never meet the deadlines. The latencies are random: they do not affect the time."""
+    cells: dict[str, dict[str, Sequence[float]]] = {}
+    for row, shape in _SIZES.items():
+        problem = with_deadlines(shape.problem(), dict.fromkeys(range(shape.watched), 100.0))
+        search, rng, asks_ms = Search(problem), np.random.default_rng(options.seeds.start), []
+        for _ in range(40):
+            before_s = time.process_time()
+            assignment = search.ask()
+            asks_ms.append(1e3 * (time.process_time() - before_s))
+            assert assignment
+            search.tell(
+                assignment, {task.name: rng.uniform(110, 200) for task in problem.tasks[: shape.watched]}
+            )
+        tracemalloc.start()
+        search.ask()
+        peak_mb = tracemalloc.get_traced_memory()[1] / 1e6
+        tracemalloc.stop()
+        cells[row] = {"ms an ask": asks_ms, "slowest": [max(asks_ms)], "MB allocated": [peak_mb]}
+    yield Table("CPU time and memory of smal-gp", cells, False)
+
+
+PARTS = {part.__name__: part for part in (trials, warm, chains, policies, speed)}

@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from benchmarks.search.__main__ import main
+from benchmarks.search.events import event_world
+from benchmarks.search.formulas import formula_world
+from benchmarks.search.paper import paper_world
+from benchmarks.search.worlds import recorded
+from rtaffinity.search.space import Space
+
+
+def good(world):
+    space = Space(world.problem)
+    return [row.tolist() for row in space.listed if world.ratio(world.measure(space.assignment(row))) <= 1]
+
+
+@pytest.mark.parametrize("simulate", [event_world, formula_world])
+def test_a_deadline_is_a_tenth_above_the_best_placement(simulate):
+    world = simulate("quad-2+1", 0)
+    space = Space(world.problem)
+    ratios = [world.ratio(world.measure(space.assignment(row))) for row in space.listed]
+    assert min(ratios) == pytest.approx(1 / 1.1, rel=0.02)
+    assert np.median(ratios) > 1
+
+
+@pytest.mark.parametrize("name", ["paper-s1", "paper-s2", "paper-s5", "paper-s6"])
+def test_the_papers_policies_match_the_reference_tables(name, shared):
+    assert good(paper_world(name, 0)) == good(recorded(shared / "arena" / "tables" / f"{name}.json"))
+
+
+def test_the_command_prints_a_comparison_and_says_what_is_made_up():
+    arguments = "--part trials --suite paper --search random --search smal-gp --seeds 2"
+    result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+    assert "made-up latencies" in result.output
+    assert all(word in result.output for word in ("paper-s6", "smal-gp", "geometric mean"))

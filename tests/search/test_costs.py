@@ -1,0 +1,43 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from rtaffinity.search.costs import Explanations, Likelihood, explain
+from rtaffinity.search.mechanisms import Mechanisms
+from rtaffinity.search.prior import MECHANISMS, PRIOR
+from tests.search.problems import problem
+
+
+def likelihood(rng, count=3):
+    exposures = (rng.random((count, 2, len(MECHANISMS))) < 0.15).astype(np.float32)
+    return Likelihood(
+        exposures, rng.uniform(0.2, 0.9, count).astype(np.float32), np.eye(count, dtype=np.float32) * 8
+    )
+
+
+def test_the_prior_names_exactly_the_mechanisms():
+    common, wired = Mechanisms(problem()).exposures(np.array([[0, 1]]))
+    assert sorted([*common, *wired[0]]) == sorted(MECHANISMS)
+
+
+def test_the_gradient_is_the_slope_of_the_likelihood():
+    rng = np.random.default_rng(0)
+    target, samples = likelihood(rng), Explanations.draw(PRIOR, [0.5, 0.5], 8, rng)
+    step = 1e-3 * rng.standard_normal(samples.deviation.shape)
+    above, below = (
+        target.log_and_gradient(replace(samples, deviation=samples.deviation + shift))[0]
+        for shift in (step, -step)
+    )
+    slope = (target.log_and_gradient(samples)[1] * step).sum(axis=1)
+    assert (above - below) / 2 == pytest.approx(slope, rel=0.02, abs=1e-5)
+
+
+def test_the_sampler_agrees_with_weighing_many_draws_from_the_prior():
+    rng = np.random.default_rng(1)
+    target, many = likelihood(rng), Explanations.draw(PRIOR, [0.5, 0.5], 50_000, rng)
+    weights = np.exp(target.log_and_gradient(many)[0])
+    expected = np.average(np.log(many.latency(target.exposures)), axis=0, weights=weights)
+    sampled = explain(Explanations.draw(PRIOR, [0.5, 0.5], 1000, rng), target, rng)
+    assert np.log(sampled.latency(target.exposures)).mean(axis=0) == pytest.approx(expected, abs=0.02)
+    assert np.log(many.latency(target.exposures)).mean(axis=0) != pytest.approx(expected, abs=0.05)
