@@ -8,7 +8,7 @@ from rtaffinity.config import load_config
 from rtaffinity.config.values import Config, Mode
 from rtaffinity.errors import Error
 from rtaffinity.node.node import Ground
-from rtaffinity.node.release import release
+from rtaffinity.node.release import RELEASED, release
 from rtaffinity.placement import Released
 from rtaffinity.tuning.job import Job
 from rtaffinity.tuning.plant import Decision, Tick
@@ -49,6 +49,11 @@ class Desk:
 
     def retune(self, improve: bool) -> None:
         """It ends in a decision named `result`, `forbidden` or `error`."""
+        self.require_retune()
+        self._take_back()
+        self.supervisor.retune(improve)
+
+    def require_retune(self) -> None:
         site = self.site
         if site.config.mode is not Mode.TUNE:
             raise Error(f"mode {site.config.mode} allows no trials", "set `mode: tune` and reload")
@@ -56,8 +61,6 @@ class Desk:
             raise Error(f"the daemon is paused: {site.pause}", "run `rtaffinity resume` first")
         if not Job.of(site.config).among(site.present()).goals:
             raise Error("no critical task is running")
-        self._take_back()
-        self.supervisor.retune(improve)
 
     def pause(self, reason: str) -> None:
         self._ground.memory.set_pause(reason)
@@ -72,7 +75,7 @@ class Desk:
         self._take_back()
 
     def release(self) -> Released:
-        self.pause("released by an operator")
+        self.pause(RELEASED)
         released = release(self._ground.placer, self._ground.memory)
         self.site.moved()
         self._ground.note(Decision("release", str(released)))

@@ -61,6 +61,7 @@ class Supervisor:
         """Since the start, as of the last tick."""
         self._activity: tuple[State, str] | None = None
         self._request: Need | None = None
+        self._is_serving_request = False
         self._backoff = Backoff()
         self._not_before_s = self._progress_s = self._gate_open_s = self._gate_due_s = now_s
         self._moves, self._upsets = site.moves, 0
@@ -88,6 +89,11 @@ class Supervisor:
         if not self._job.among(site.present()).goals:
             return State.WAITING, "no critical task is running"
         return State.HOLDING, site.flaw or ("a placement is held" if site.held else "nothing needs to move")
+
+    @property
+    def is_retuning(self) -> bool:
+        """Whether an operator's request is waiting or being served."""
+        return bool(self._request) or self._is_serving_request
 
     def step(self, tick: Tick) -> None:
         self.vigil.add(tick.batches, tick.now_s)
@@ -129,9 +135,10 @@ class Supervisor:
 
     def _run(self) -> Steps[None]:
         while True:
+            self._is_serving_request = False
             self._rest()
             need = yield from self._await_need()
-            scenario = None
+            scenario, self._is_serving_request = None, need.is_asked
             try:
                 if not (yield from self._is_allowed(need)):
                     continue
@@ -169,7 +176,10 @@ class Supervisor:
             if site.pause or site.rival:
                 if site.pause and self.vigil.alarm():
                     self._remember_miss()
-            elif tick.now_s >= self._not_before_s:
+                if request := self._request:
+                    self._request = None
+                    site.note(Decision("forbidden", f"{request.reason}, but {self.state[1]}"))
+            elif self._request or tick.now_s >= self._not_before_s:
                 if need := self._need():
                     return need
                 self._activity = None

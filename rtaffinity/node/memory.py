@@ -74,6 +74,20 @@ class Held:
         )
 
 
+def describe_policy(held: Held | None) -> dict[str, Any]:
+    """What `rtaffinity policy` shows, with a daemon or without."""
+    policy = held and held.policy
+    return {
+        "policy": list(policy.clauses) if policy else [],
+        "sentence": policy and policy.sentence,
+        "evidence": policy and policy.evidence,
+        "assignment": held and held.assignment,
+        "placement": held and held.to_dict()["placement"],
+        "met": held and held.met,
+        "verified": held and not held.unverified,
+    }
+
+
 class Memory:
     def __init__(self, run_dir: Path, state_dir: Path, warn: Callable[[str], None]) -> None:
         self._run_dir, self._state_dir, self._warn = run_dir, state_dir, warn

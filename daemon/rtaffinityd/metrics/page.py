@@ -1,0 +1,153 @@
+"""The metrics, by name. Labels hold task names and fixed words, and never a PID."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from importlib import metadata
+from itertools import islice
+
+from prometheus_client import generate_latest
+from prometheus_client.metrics_core import Metric
+from prometheus_client.samples import Sample
+from prometheus_client.utils import floatToGoString
+
+from rtaffinity.cli.output import printable
+from rtaffinity.config.values import Mode
+from rtaffinity.cpulist import format_cpu_list
+from rtaffinity.model.goal import Verdict
+from rtaffinityd.desk import Desk
+from rtaffinityd.metrics.cost import Cost
+from rtaffinityd.metrics.counts import BOUNDS_US, Counts, TaskCounts
+from rtaffinityd.status import Status
+from rtaffinityd.supervisor import State
+
+_SAMPLES_PER_PIECE = 150
+_MAX_RULE_CHARACTERS = 1000
+_BOUNDS = [floatToGoString(bound_us / 1e6) for bound_us in BOUNDS_US.tolist()]  # type: ignore[no-untyped-call]
+_VERSION = metadata.version("rtaffinity")
+
+Point = tuple[str, dict[str, str], float]
+"""The end of a series' name, its labels and its value."""
+
+
+@dataclass(frozen=True)
+class _Family:
+    kind: str
+    name: str
+    meaning: str
+    points: Iterable[Point]
+
+    def pieces(self) -> Iterator[bytes]:
+        points, is_first = iter(self.points), True
+        while some := list(islice(points, _SAMPLES_PER_PIECE)):
+            metric = Metric(f"rtaffinity_{self.name}", self.meaning, self.kind)
+            metric.samples = [Sample(metric.name + end, labels, value) for end, labels, value in some]
+            text = generate_latest(_Only(metric))
+            yield text if is_first else text.split(b"\n", 2)[2]  # Without HELP and TYPE.
+            is_first = False
+
+
+@dataclass(frozen=True)
+class _Only:
+    metric: Metric
+
+    def collect(self) -> list[Metric]:
+        return [self.metric]
+
+
+def render(desk: Desk, counts: Counts, cost: Cost) -> Iterator[bytes]:
+    """In pieces of a millisecond or two. Ticks may come between them, but not within one histogram."""
+    status = desk.status()
+    yield b""
+    for families in (_latency(counts), _tasks(status), _tuning(status, desk, counts), _daemon(cost)):
+        for family in families:
+            yield from family.pieces()
+
+
+def _latency(counts: Counts) -> Iterator[_Family]:
+    tasks = counts.tasks
+    points = (point for name, task in tasks.items() for point in _histogram(name, task))
+    yield _Family("histogram", "latency_seconds", "Latency of a critical task, trials included.", points)
+    misses = {name: task.misses for name, task in tasks.items()}
+    yield _counter("deadline_misses", "Samples over the task's deadline.", _by("task", misses))
+    lost = {name: task.lost for name, task in tasks.items()}
+    yield _counter("lost_samples", "Samples or trace events known to be missing.", _by("task", lost))
+
+
+def _tasks(status: Status) -> Iterator[_Family]:
+    tasks = status.tasks.items()
+    for name, meaning, field, unit in (
+        ("deadline_seconds", "The limit on the task's percentile.", "deadline_us", 1e6),
+        ("deadline_quantile", "The share of samples that must meet the deadline.", "percentile", 100),
+        ("recent_tail_seconds", "That quantile of the recent samples.", "latency_us", 1e6),
+        ("recent_max_seconds", "The largest of the recent samples.", "max_us", 1e6),
+    ):
+        values = {task: round(x / unit, 12) for task, of in tasks if (x := getattr(of, field)) is not None}
+        yield _gauge(name, meaning, _by("task", values))
+    verdicts = (
+        point
+        for name, task in tasks
+        if task.percentile
+        for point in _one_of("verdict", Verdict, task.verdict, task=name)
+    )
+    yield _gauge("verdict", "1 for the verdict on the task's recent samples.", verdicts)
+    members = {name: task.threads + len(task.irqs) for name, task in tasks}
+    yield _gauge("task_members", "Threads and interrupts that the task matches.", _by("task", members))
+    places = (
+        ("", {"task": name, "role": str(task.role), "cpus": format_cpu_list(task.cpus)}, 1)
+        for name, task in tasks
+    )
+    yield _gauge("placement_info", "Where the task may run now.", places)
+    yield _gauge("assigned_cpu", "The task's first CPU, as accepted.", _by("task", status.assignment or {}))
+
+
+def _tuning(status: Status, desk: Desk, counts: Counts) -> Iterator[_Family]:
+    yield _gauge("mode", "1 for the configured mode.", _one_of("mode", Mode, status.mode))
+    yield _gauge("state", "1 for what the daemon is doing.", _one_of("state", State, status.state))
+    if status.policy:
+        rule = printable(" ".join(" ".join(status.policy).split())[:_MAX_RULE_CHARACTERS])
+        yield _gauge("policy_info", "The rule behind the accepted placement.", [("", {"rule": rule}, 1)])
+    if status.verified is not None:
+        meaning = "0 until the policy has held under the load that missed."
+        yield _gauge("policy_verified", meaning, _only(status.verified))
+    yield _gauge("warnings", "Warnings that `rtaffinity status` shows.", _only(len(status.warnings)))
+    yield _counter("trials", "Placements tried.", _only(status.trials))
+    yield _counter("searches", "Searches that went on to trials.", _only(desk.searches))
+    yield _counter("results", "Checks and searches that ended, by outcome.", _by("outcome", counts.outcomes))
+    yield _counter("load_changes", "Changes of load noticed.", _only(counts.events["load"]))
+    yield _counter("decisions", "Entries of `rtaffinity history`, by event.", _by("event", counts.events))
+
+
+def _daemon(cost: Cost) -> Iterator[_Family]:
+    cost.measure()
+    yield _counter("daemon_cpu_seconds", "CPU time of the daemon and its children.", _only(cost.cpu_s))
+    meaning = "Resident memory of the daemon and its children."
+    yield _gauge("daemon_resident_memory_bytes", meaning, _only(cost.resident_bytes))
+    yield _gauge("daemon_start_time_seconds", "When the daemon started.", _only(cost.started_s))
+    yield _gauge("build_info", "The release of rtaffinity.", [("", {"version": _VERSION}, 1)])
+
+
+def _histogram(name: str, task: TaskCounts) -> list[Point]:
+    below, labels = task.buckets.cumsum().tolist(), {"task": name}
+    buckets = [("_bucket", labels | {"le": le}, count) for le, count in zip(_BOUNDS, below, strict=True)]
+    return [*buckets, ("_count", labels, below[-1]), ("_sum", labels, task.sum_us / 1e6)]
+
+
+def _gauge(name: str, meaning: str, points: Iterable[Point]) -> _Family:
+    return _Family("gauge", name, meaning, points)
+
+
+def _counter(name: str, meaning: str, points: Iterable[Point]) -> _Family:
+    return _Family("counter", name, meaning, (("_total", labels, value) for _, labels, value in points))
+
+
+def _only(value: float) -> list[Point]:
+    return [("", {}, value)]
+
+
+def _by(label: str, values: Mapping[str, float]) -> list[Point]:
+    return [("", {label: key}, value) for key, value in values.items()]
+
+
+def _one_of(label: str, choices: type[StrEnum], chosen: StrEnum, **labels: str) -> list[Point]:
+    return [("", labels | {label: str(choice)}, choice is chosen) for choice in choices]
