@@ -1,19 +1,23 @@
 """What system tests print: plain samples, cyclictest's histogram and JSON, and rtla's histogram."""
 
+import io
 import json
 import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rtaffinity.model.batch import Batch
 
 MAX_SAMPLES = 10**15
-_NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?"
+_NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?"
 _SAMPLE = re.compile(rf"(\+?{_NUMBER}|inf)\s*(ns|us|µs|μs|ms|s)?", re.IGNORECASE)
+_BARE_NUMBERS = re.compile(rb"(?:[0-9]{1,20}+(?:\.[0-9]{1,20}+)?+\r?\n)*+")
+_PIECE_BYTES = 1 << 16
+_HISTOGRAM_OPTION = re.compile(r" (?:-[A-Za-z]{0,9}[hH]|--histo)")
 _UNIT_US = {"ns": 1e-3, "ms": 1e3, "s": 1e6}
 _RTLA_HEADER = re.compile(r"^[ \t]*Index[ \t]+(?:IRQ|Thr|Usr|CPU)-", re.MULTILINE)
 _CYCLICTEST_HEADER = re.compile(r"^# (?:Histogram|Max Latencies:)", re.MULTILINE)
@@ -24,35 +28,52 @@ _Buckets = Iterator[tuple[float, int]]
 
 def parse_result(text: str) -> Batch:
     """Raises ValueError with the cause. All threads or CPUs of a result are pooled."""
-    if start := _JSON_START.search(text):
-        buckets = _cyclictest_json(text[start.start() :])
-    elif start := _RTLA_HEADER.search(text):
-        buckets = _rtla(text[start.start() :].splitlines(), "Time unit is nanoseconds" in text)
-    elif _CYCLICTEST_HEADER.search(text):
-        buckets = _cyclictest_histogram(text.splitlines())
+    if "{" in text and (start := _JSON_START.search(text)):
+        buckets = list(_cyclictest_json(text[start.start() :]))
+    elif "Index" in text and (start := _RTLA_HEADER.search(text)):
+        buckets = list(_rtla(text[start.start() :].splitlines(), "Time unit is nanoseconds" in text))
+    elif "# " in text and _CYCLICTEST_HEADER.search(text):
+        buckets = list(_cyclictest_histogram(text.splitlines()))
     else:
-        buckets = _plain(text.splitlines())
+        return _result(*np.unique(np.concatenate([np.empty(0), *_plain(text)]), return_counts=True))
+    if any(count < 0 or latency_us < 0 for latency_us, count in buckets):
+        raise ValueError("its counts or latencies are negative or do not add up")
+    if sum(count for _, count in buckets) > MAX_SAMPLES:
+        raise ValueError("it holds impossibly many samples")
     counts: Counter[float] = Counter()
     for latency_us, count in buckets:
-        if count < 0 or not latency_us >= 0:
-            raise ValueError("its counts or latencies are negative or do not add up")
-        if count:
-            counts[latency_us] += count
-    if not 0 < counts.total() <= MAX_SAMPLES:
-        raise ValueError("it holds impossibly many samples" if counts else "it holds no samples")
-    return Batch(np.array(list(counts), np.float64), np.array(list(counts.values()), np.int64))
+        counts[latency_us] += count
+    return _result(np.array(list(counts), np.float64), np.array(list(counts.values()), np.int64))
 
 
-def _plain(lines: list[str]) -> _Buckets:
-    for line, count in Counter(lines).items():
-        if not (sample := line.partition("#")[0].strip()):
-            continue
-        if not (match := _SAMPLE.fullmatch(sample)):
-            raise ValueError(
-                f"line {lines.index(line) + 1} is {line[:60]!r}, not a latency in µs; "
-                "print one sample a line, or the histogram of `cyclictest -q -h` or of rtla"
-            )
-        yield float(match[1]) * _UNIT_US.get((match[2] or "").lower(), 1), count
+def _result(latency_us: NDArray[np.float64], counts: NDArray[np.int64]) -> Batch:
+    if not counts.any():
+        raise ValueError("it holds no samples")
+    return Batch(latency_us[counts > 0], counts[counts > 0])
+
+
+def _plain(text: str) -> Iterator[NDArray[np.float64]]:
+    """In pieces, so that a million samples never exist as Python objects at once."""
+    stream, lines_before = io.BytesIO(text.encode()), 0
+    while lines := stream.readlines(_PIECE_BYTES):
+        piece = b"".join(lines)
+        if _BARE_NUMBERS.fullmatch(piece):
+            yield np.array(piece.split(), np.float64)
+        else:
+            samples = (_sample(line.decode(), lines_before + i) for i, line in enumerate(lines, 1))
+            yield np.array([sample for sample in samples if sample is not None], np.float64)
+        lines_before += len(lines)
+
+
+def _sample(line: str, number: int) -> float | None:
+    if not (sample := line.partition("#")[0].strip()):
+        return None
+    if not (match := _SAMPLE.fullmatch(sample)):
+        raise ValueError(
+            f"line {number} is {sample[:60]!r}, not a latency in µs; "
+            "print one sample a line, or the histogram of `cyclictest -q -h` or of rtla"
+        )
+    return float(match[1]) * _UNIT_US.get((match[2] or "").lower(), 1)
 
 
 def _cyclictest_json(text: str) -> _Buckets:
@@ -63,8 +84,12 @@ def _cyclictest_json(text: str) -> _Buckets:
         unit_us = 1e-3 if report.get("resolution_in_ns") else 1
         for thread in report["thread"].values():
             histogram = {int(bucket) * unit_us: int(count) for bucket, count in thread["histogram"].items()}
-            if thread["cycles"] and not histogram:
-                raise ValueError("a thread's histogram is empty; run cyclictest with -h and no --histfile")
+            if (
+                thread["cycles"]
+                and not histogram
+                and not _HISTOGRAM_OPTION.search(report.get("cmdline:", ""))
+            ):
+                raise ValueError("it has no histogram; run cyclictest with -h")
             yield from histogram.items()
             yield math.inf, int(thread["cycles"]) - sum(histogram.values())
     except (json.JSONDecodeError, RecursionError, OverflowError) as error:
@@ -107,8 +132,7 @@ def _rtla(lines: list[str], in_ns: bool) -> _Buckets:
     # Whether `count:` includes the overflows differs between rtla's tools and versions.
     if count not in (None, sum(rows.values()), sum(rows.values()) + overflows):
         raise ValueError("the histogram's rows do not add up to its count")
-    starts = sorted(map(int, rows))
-    width = math.gcd(*(b - a for a, b in pairwise(starts))) or 1
+    width = math.gcd(*map(int, rows)) if len(rows) > 2 else 1  # rtla does not print it.
     for start, samples in rows.items():
         yield (int(start) + width - 1) * (1e-3 if in_ns else 1), samples  # The top of a wide bucket.
     yield math.inf, overflows

@@ -48,6 +48,7 @@ def histogram(batch):
     ("text", "expected"),
     [
         ("# µs\n12\n\n 12.0 \n0.5ms\n250 ns\n1e2 # late\ninf", {12: 2, 500: 1, 0.25: 1, 100: 1, inf: 1}),
+        ('{"cmdline:": "cyclictest -qh 9", "thread": {"0": {"histogram": {}, "cycles": 5}}}', {inf: 5}),
         (CYCLICTEST, {1: 7, 2: 1, inf: 3}),
         (RTLA, {2: 15, 3: 1, inf: 2}),
         (RTLA.replace("microseconds (us)", "nanoseconds (ns)"), {0.002: 15, 0.003: 1, inf: 2}),
@@ -66,6 +67,7 @@ def test_formats(text, expected, line_end):
         ("", "no samples"),
         ("1\n-2\n", "line 2 is '-2'"),
         ("nan", "line 1"),
+        ("1\n" * 50_000 + "9" * 100_000 + "x", "line 50001"),
         ("T: 0 ( 812) P:80 I:1000 C: 100 Min: 2", "cyclictest -q -h"),
         (CYCLICTEST.partition("# Total")[0], "ends before"),
         (CYCLICTEST.replace("000001 000005\t000002\t000007\n", ""), "do not add up"),

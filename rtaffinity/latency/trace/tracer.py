@@ -83,6 +83,7 @@ class Tracer:
         self._chores_done = now = time.monotonic_ns()
         self._filter_set = now - _NEW_FILTER_NS
         self._tasks = {task.name: _Task(task, now) for task in tasks}
+        self._chosen: set[int] | None = set()
         self._changed = False
         self._broken: dict[str, str] = {}
 
@@ -139,18 +140,17 @@ class Tracer:
     def _retarget(self, now: int) -> None:
         tasks, recorder = self._tasks.values(), self._recorder
         tids = {thread.tid for task in tasks for thread in task.wanted}
-        if now - self._filter_set >= _NEW_FILTER_NS and not all(map(recorder.covers, tids)):
-            self._filter_set = now
+        if tids != self._chosen and now - self._filter_set >= _NEW_FILTER_NS:
+            self._filter_set, self._chosen = now, None
             try:
                 recorder.choose(tids)
+                self._chosen = tids
                 self._broken.pop("filter", None)
             except OSError as error:
                 self._broken["filter"] = str(explain(error))
-        elif all(map(recorder.covers, tids)):
-            self._broken.pop("filter", None)
         for task in tasks:
             task.trace(frozenset(thread for thread in task.wanted if recorder.covers(thread.tid)), now)
-        self._changed = any(task.wanted != task.traced for task in tasks)
+        self._changed = tids != self._chosen
 
 
 def _worth_tracing(members: Members) -> frozenset[Thread]:
