@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from itertools import starmap
 from pathlib import Path
 from typing import Self
 
@@ -141,6 +142,15 @@ class Node:
 
     def present(self) -> frozenset[str]:
         return self.view.present
+
+    def is_in_force(self, placement: Placement) -> bool:
+        def is_there(task: str, cpus: frozenset[int]) -> bool:
+            members = self.view.members[task]
+            masks = {*self._placer.original_masks(members).values()}
+            return masks == {cpus} or (not masks and self._placer.original_cpus(members) == cpus)
+
+        accepted = self._placer.accepted
+        return placement == accepted if accepted else all(starmap(is_there, placement.items()))
 
     def scenario(self, sample: LoadSample) -> Scenario:
         self._placer.check(self.view.members)

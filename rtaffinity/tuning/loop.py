@@ -85,7 +85,7 @@ class _Search:
             if measurement.ending.holds:
                 return self._met(measurement)
         failure = f"none of {len(self._progress.measurements)} placements met every deadline"
-        best = min(self._progress.measurements, key=self._score, default=None)
+        best = min(self._alternatives(), key=self._score, default=None)
         if best is None or best.assignment is None or best.ending is Ending.HARMFUL:
             return Result(Outcome.UNMET, f"{failure}, so nothing was changed", self._baseline)
         # It may have been dropped by bad luck, and it was picked by good luck: only a new window tells.
@@ -171,7 +171,7 @@ class _Search:
         def merit(measurement: Measurement) -> float:
             return measurement.score(self._scales_us, steadied=True)
 
-        ranked = sorted(self._progress.measurements, key=merit)
+        ranked = sorted(self._alternatives(), key=merit)
         bar = CONTENDER * min(map(merit, [self._baseline, *ranked]))
         finalists = [measurement for measurement in ranked[:FINALISTS] if merit(measurement) <= bar]
         if len(finalists) > 1:
@@ -193,6 +193,13 @@ class _Search:
                 return []
             legs.append((ours, theirs))
         return legs
+
+    def _alternatives(self) -> list[Measurement]:
+        """The baseline, if it was tried under its own name, must not beat itself by luck."""
+        place, is_in_force = self._scenario.problem.placement, self._plant.is_in_force
+        return [
+            m for m in self._progress.measurements if m.assignment and not is_in_force(place(m.assignment))
+        ]
 
     @property
     def _leg(self) -> Plan:

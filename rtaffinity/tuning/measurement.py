@@ -28,7 +28,10 @@ class Measurement:
 
     def __str__(self) -> str:
         figures = "; ".join(f"{name} {describe(tally)}" for name, tally in self.tallies.items())
-        return f"{self.ending}: {self.remark or figures}"
+        if self.remark:
+            return f"{self.ending}: {self.remark}"
+        is_judged = self.ending is Ending.DROPPED or any(t.goal.limit_us for t in self.tallies.values())
+        return f"{self.ending}: {figures}" if is_judged else figures
 
     @property
     def percentiles_us(self) -> dict[str, float | None]:

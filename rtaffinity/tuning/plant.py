@@ -90,6 +90,9 @@ class Plant(Protocol):
     def present(self) -> frozenset[str]:
         """The tasks that match something now."""
 
+    def is_in_force(self, placement: Placement) -> bool:
+        """Whether, trials aside, the tasks already have just these CPUs, from us or from anyone."""
+
     def scenario(self, sample: LoadSample) -> Scenario:
         """The problem as it stands under this load. Raises Error if no placement is allowed."""
 

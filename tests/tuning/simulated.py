@@ -131,6 +131,9 @@ class SimulatedPlant:
     def present(self):
         return frozenset({"control", "bulk"})
 
+    def is_in_force(self, placement):
+        return placement == self.accepted
+
     def scenario(self, sample):
         return Scenario(self.problem, {}, sample.load)
 

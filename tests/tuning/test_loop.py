@@ -180,3 +180,12 @@ def test_improve_lowers_a_tail_that_already_meets_its_deadline():
     result = plant.search(improve=True)
 
     assert (result.outcome, result.winner.ending, plant.in_force) == (Outcome.MET, Ending.CONFIRMED, (0, 1))
+
+
+def test_the_placement_in_force_does_not_duel_with_itself():
+    plant = SimulatedPlant(lambda _: GOOD, cpus=1, deadline_us=None)
+    plant.accepted = plant.problem.placement({"control": 0, "bulk": 0})
+
+    result = plant.search()
+
+    assert (result.winner, plant.progress.trials, len(plant.told)) == (None, 1, 1)
