@@ -2,7 +2,10 @@
 
 Before Linux 6.2, on cgroup v2, a thread's mask becomes its whole cpuset when the controller is turned on or
 off above it. While the controller is on, the same happens when a CPU comes or goes, and to each service as it
-starts, which spills it onto isolated CPUs. As long as we are a reason for it to be on, we repair all that.
+starts, which spills it onto isolated CPUs. Later kernels keep a mask that was asked for, but not the one that
+isolcpus gives by default: that is still wiped when a CPU comes or goes.
+
+As long as we are a reason for the controller to be on, we repair all that.
 """
 
 import os
@@ -22,6 +25,7 @@ from rtaffinity.placement.kernel import (
     online_cpus,
     possible_cpus,
     read_birth,
+    read_cpus,
     runs,
 )
 from rtaffinity.placement.record import BystanderEntry, Record
@@ -33,14 +37,17 @@ _AFTERSHOCK_S = 3.0
 """The kernel updates cpusets a little after a CPU has come or gone."""
 
 
-def kernel_wipes_masks() -> bool:
+def _is_old_kernel() -> bool:
     return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (6, 2)
 
 
 class Bystanders:
     def __init__(self, record: Record, hierarchy: Hierarchy | None, save: Callable[[], None]) -> None:
         self._record = record
-        self._hierarchy = hierarchy if hierarchy and hierarchy.version == 2 and kernel_wipes_masks() else None
+        may_wipe = (
+            hierarchy and hierarchy.version == 2 and (_is_old_kernel() or read_cpus(CPU_DIR / "isolated"))
+        )
+        self._hierarchy = hierarchy if may_wipe else None
         self._save = save
         self._inodes: dict[int, int] = {}
         self._survey_due = 0.0
@@ -59,7 +66,7 @@ class Bystanders:
         entry = self._record.bystanders
         self._survey()
         entry.exposed = True
-        entry.our_doing |= not self._hierarchy.hands_down("/")
+        entry.spills |= _is_old_kernel() and not self._hierarchy.hands_down("/")
         self._save()
         try:
             yield
@@ -107,7 +114,7 @@ class Bystanders:
         started_cpu_s, started_ticks, landmarks = time.thread_time(), now_ticks(), self._landmarks()
         online, masks, inodes = online_cpus(), {}, {}
         wipe_suspected = time.monotonic() < self._shaken_until
-        if entry.our_doing and get_mask(1) != online:
+        if entry.spills and get_mask(1) != online:
             self._narrow_newborn({})
         for tid, inode, _ in _all_threads():
             mask, known = get_mask(tid), entry.masks.get(tid)
@@ -161,7 +168,7 @@ class Bystanders:
     def _was_spilled(self, tid: int, maker: int) -> bool:
         """It changed cgroup at birth, as a service or a login does. A container would be wiped without us."""
         cgroup = self._hierarchy and self._hierarchy.cgroup_of(tid)
-        if not self._hierarchy or not cgroup or not self._record.bystanders.our_doing:
+        if not self._hierarchy or not cgroup or not self._record.bystanders.spills:
             return False
         return maker > 0 and cgroup != self._hierarchy.cgroup_of(maker) and not CONTAINER.search(cgroup)
 

@@ -171,12 +171,12 @@ class Placer(Inspector):
         if record.settled:  # Otherwise a mask may differ because we have not written it yet.
             self._note_self_pins()
         record.settled = False
+        self._mover.bystanders.tend(at_once=self.in_force is None)
         pids = set()
         if members is not None:
             self._members = None
             pids = census.assign(self._changed(members))
         pids |= census.refresh(record.processes.keys() - pids)
-        self._mover.bystanders.tend(at_once=self.in_force is None)
         outcome = self._mover.converge(self.in_force or {}, pids, manner)
         self._mover.bystanders.tend()
         try:

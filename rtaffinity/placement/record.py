@@ -90,8 +90,8 @@ class BystanderEntry:
     """Inodes that change when something happens that wipes masks."""
     exposed: bool = False
     """We are doing such a thing now."""
-    our_doing: bool = False
-    """The controller was off everywhere until we needed it."""
+    spills: bool = False
+    """New services land on isolated CPUs, only because we turned the controller on."""
 
 
 @dataclass
