@@ -13,6 +13,9 @@ from rtaffinity.ilp.task import Clause, Task
 _MAX_CLAUSES = 20_000
 _MAX_BITS = 6_000_000
 
+_MAX_FP_COST = 6
+_ROUNDING = 1e-6
+
 
 def improve(task: Task, clauses: Sequence[Clause], best: Incumbent) -> Iterator[int]:
     """Never ends, and yields the steps that it takes."""
@@ -28,8 +31,10 @@ def improve(task: Task, clauses: Sequence[Clause], best: Incumbent) -> Iterator[
     yield 2 * len(clauses)
     while True:
         if forced:
-            shaken = yield from _descend(task, pool, shaken, forced)
-        shaken = yield from _descend(task, pool, shaken, 0)
+            # One broad clause beats any single narrow one, and would always come straight back. Making
+            # negatives dearer for a while lets several narrow ones in together.
+            shaken = yield from _descend(task, pool, shaken, forced, rng.uniform(1, _MAX_FP_COST))
+        shaken = yield from _descend(task, pool, shaken, 0, 1)
         program = tuple(ranked[column] for column in shaken)
         cost = task.cost(program)
         best.offer(program)
@@ -39,7 +44,9 @@ def improve(task: Task, clauses: Sequence[Clause], best: Incumbent) -> Iterator[
         shaken, forced = [int(len(pool) * rng.random() ** 2), *kept], 1
 
 
-def _descend(task: Task, pool: Pool, columns: list[int], forced: int) -> Generator[int, None, list[int]]:
+def _descend(
+    task: Task, pool: Pool, columns: list[int], forced: int, fp_cost: float
+) -> Generator[int, None, list[int]]:
     """Takes each clause but the first `forced` out in turn, and puts the best one in, or none."""
     fixed, free = columns[:forced], columns[forced:]
     unchanged = 0
@@ -53,12 +60,12 @@ def _descend(task: Task, pool: Pool, columns: list[int], forced: int) -> Generat
             unwanted = ~np.bitwise_or.reduce(pool.negatives.take(others, axis=1), axis=1, keepdims=True)
             gains = (
                 count(pool.positives & wanted) * task.miss_cost
-                - count(pool.negatives & unwanted)
+                - count(pool.negatives & unwanted) * fp_cost
                 - pool.sizes
             )
             top = int(gains.argmax())
-            if gains[top] > 0:
-                new = old if old is not None and gains[old] == gains[top] else top
+            if gains[top] > _ROUNDING:
+                new = old if old is not None and gains[old] > gains[top] - _ROUNDING else top
         unchanged = unchanged + 1 if new == old else 1 if new is not None else 0
         if new is not None:
             slots.append(new)
