@@ -1,4 +1,4 @@
-"""Serves `/metrics` from the daemon's loop. prometheus_client's own server would start a thread per client."""
+"""Serves `/metrics` from the daemon's loop. prometheus_client's server would start a thread per client."""
 
 import selectors
 import socket

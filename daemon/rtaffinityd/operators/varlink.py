@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 SERVICE = "org.varlink.service"
@@ -63,5 +63,9 @@ def long_reply(name: str, items: Sequence[object]) -> Iterator[bytes]:
     yield b"]}}\0"
 
 
+def _plain(value: object) -> object:
+    return vars(value) if is_dataclass(value) else str(value)
+
+
 def _encode(value: object) -> bytes:
-    return json.dumps(value, default=vars, separators=(",", ":")).encode()
+    return json.dumps(value, default=_plain, separators=(",", ":")).encode()

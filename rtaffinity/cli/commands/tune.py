@@ -6,8 +6,9 @@ from pathlib import Path
 
 import click
 
-from rtaffinity import paths
+from rtaffinity import control, paths
 from rtaffinity.cli.output import config_option, json_option
+from rtaffinity.errors import Error
 
 
 @click.command("tune")
@@ -23,9 +24,16 @@ def command(config_path: Path, improve: bool, as_json: bool) -> None:
     from rtaffinity.cli.tuning import Tuned
     from rtaffinity.config import load_config
     from rtaffinity.config.values import Mode
+    from rtaffinity.placement import WriterBusy
 
     # The mode is the daemon's licence. Running this command is the operator's.
     config = replace(load_config(config_path), mode=Mode.TUNE)
-    tuned = Tuned(config, paths.run_dir(), paths.state_dir(), improve=improve)
+    try:
+        tuned = Tuned(config, paths.run_dir(), paths.state_dir(), improve=improve)
+    except WriterBusy as busy:
+        if not control.is_listening():
+            raise
+        remedy = "ask it to search with `rtaffinity retune`, or stop it first"
+        raise Error(f"the daemon (PID {busy.pid}) is running, and it alone places tasks", remedy) from None
     tuned.show(as_json)
     sys.exit(tuned.exit_status)

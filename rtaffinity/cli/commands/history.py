@@ -1,0 +1,23 @@
+"""`rtaffinity history`."""
+
+import click
+
+from rtaffinity import control
+from rtaffinity.cli.output import json_option, say_json
+from rtaffinity.cli.replies import say_decision
+
+
+@click.command("history")
+@click.option("-n", "--limit", type=click.IntRange(min=1), metavar="N", help="Show only the last N.")
+@json_option
+def command(limit: int | None, as_json: bool) -> None:
+    """Show the daemon's decisions and their reasons, oldest first.
+
+    The daemon keeps the last 1,000 since it started. The journal has the older ones.
+    """
+    history = control.call("History", limit=limit)
+    if as_json:
+        return say_json(history)
+    for decision in history["decisions"]:
+        say_decision(decision)
+    return None

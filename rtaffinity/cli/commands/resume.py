@@ -1,0 +1,14 @@
+"""`rtaffinity resume`."""
+
+import click
+
+from rtaffinity import control
+from rtaffinity.cli.output import json_option
+from rtaffinity.cli.replies import say_state
+
+
+@click.command("resume")
+@json_option
+def command(as_json: bool) -> None:
+    """End a pause, and take back a placement that someone else has changed."""
+    say_state(control.call("Resume"), as_json)

@@ -1,0 +1,51 @@
+"""`rtaffinity status`."""
+
+import click
+
+from rtaffinity import control
+from rtaffinity.cli.output import json_option, printable, say, say_json, say_table, show_assignment, show_us
+from rtaffinity.cli.replies import say_rule
+from rtaffinity.cpulist import format_cpu_list
+
+_HEADER = ("TASK", "CPUS", "THREADS", "PERCENTILE", "LATENCY", "MAX", "DEADLINE", "MISSES", "VERDICT")
+
+
+@click.command("status")
+@json_option
+def command(as_json: bool) -> None:
+    """Show what the daemon is doing, and how each task fares.
+
+    The exit status is 0 whenever the daemon answers, also if a deadline is missed.
+    """
+    status = control.call("Status")
+    if as_json:
+        return say_json(status)
+    tasks = status["tasks"]
+    say(f"Mode    {status['mode']}")
+    say(printable(f"State   {status['state']}: {status['reason']}"))
+    if status["assignment"]:
+        say(f"Held    {show_assignment(status['assignment'])}")
+    if status["trying"]:
+        say(f"Trying  {show_assignment(status['trying'])}")
+    say(f"Trials  {status['trials']} since the daemon started\n")
+    say_table(_HEADER, (_row(name, task) for name, task in tasks.items()))
+    say_rule(status)
+    # A task that matches nothing has a warning of its own.
+    remarks = [f"task {name}: {task['remark']}" for name, task in tasks.items() if _has_own_remark(task)]
+    for number, warning in enumerate([*status["warnings"], *remarks]):
+        say("\n" * (number == 0) + printable(f"warning: {warning}"), colour="yellow")
+    return None
+
+
+def _has_own_remark(task: control.Reply) -> bool:
+    return bool(task["remark"] and (task["threads"] or task["irqs"]))
+
+
+def _row(name: str, task: control.Reply) -> list[object]:
+    members = f"IRQ {format_cpu_list(task['irqs'])}" if task["irqs"] else task["threads"]
+    row = [name, format_cpu_list(task["cpus"]) or None, members]
+    if task["percentile"] is None:
+        return row + [None] * (len(_HEADER) - len(row))
+    latencies = (show_us(task[key]) for key in ("latency_us", "max_us", "deadline_us"))
+    misses = f"{task['misses']}/{task['samples']}"
+    return [*row, f"p{task['percentile']:g}", *latencies, misses, task["verdict"]]
