@@ -1,11 +1,12 @@
 import random
 from functools import reduce
-from itertools import combinations
+from itertools import combinations, islice
 from operator import and_, or_
 
 import pytest
 
 from rtaffinity.ilp import Feature, solve
+from rtaffinity.ilp.local_search import improve
 from rtaffinity.ilp.pool import Incumbent
 from rtaffinity.ilp.proof import prove
 from rtaffinity.ilp.task import Clause, Task
@@ -124,6 +125,15 @@ def test_a_bounded_run_finds_planted_rules_among_many_features(bound):
         [Feature(cover) for cover in covers], positives, (2**4000 - 1) ^ positives, max_body=4, **bound
     )
     assert (found.clauses, found.cost, found.optimal) == (((5, 900), (70, 71, 1999)), 207, False)
+
+
+def test_local_search_trades_one_broad_clause_for_several_narrow_ones():
+    broad = Clause(2, (0,), 2**75 - 1)
+    narrow = [Clause(2, (group + 1,), 1023 << 10 * group) for group in range(6)]
+    task = Task([], 2**60 - 1, 2**75 - 2**60, 1, 99, 0, 0, exact=False)
+    best = Incumbent(task, (broad,))
+    list(islice(improve(task, [broad, *narrow], best), 300))
+    assert sorted(best.program) == narrow
 
 
 def test_patience_ends_a_hard_proof():
