@@ -7,6 +7,7 @@ advance together as arrays, and the tail is the mean of the worst episodes. No f
 
 import zlib
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -227,9 +228,7 @@ def event_world(shape_name: str, seed: int, *, drifted: bool = False, declared: 
             chains[-1].sort(key=lambda task: task == 0)
     ends = watched if shape.watched > 1 else chains[-1][-1:]
     if declared:
-        before = {
-            task: (problem.tasks[one].name,) for c in chains for one, task in zip(c, c[1:], strict=False)
-        }
+        before = {task: (problem.tasks[one].name,) for c in chains for one, task in pairwise(c)}
         tasks = (replace(task, after=before.get(at, ())) for at, task in enumerate(problem.tasks))
         problem = replace(problem, tasks=tuple(tasks))
     tails = _Tails(Host(problem, machine, chains, zlib.crc32(f"{seed}".encode())), ends)

@@ -23,7 +23,7 @@ _LITTLE_CAPACITY = 450
 
 @dataclass(frozen=True)
 class Shape:
-    """A host and a workload. Background traffic interrupts CPU 0; so does critical traffic, with one queue."""
+    """A host and a workload. Bulk traffic interrupts CPU 0, and with one queue so does critical traffic."""
 
     cores: int
     critical: int

@@ -1,4 +1,4 @@
-"""Assignments worth a look where there are too many to list. Good ones have a structure that random ones lack."""
+"""Assignments worth a look where there are too many to list. Good ones have a structure."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +25,7 @@ class Candidates:
         _, self._kinds, sizes = np.unique(
             np.column_stack(traits), axis=0, return_inverse=True, return_counts=True
         )
-        # Each kind of CPU is drawn about equally often, so the one that takes the interrupts is not overlooked.
+        # Kinds of CPU are drawn about equally often, so that the interrupted one is not overlooked.
         self._odds = sizes[self._kinds] ** -0.75 / (sizes[self._kinds] ** -0.75).sum()
 
     def structured(self, count: int) -> Rows:
@@ -45,7 +45,7 @@ class Candidates:
         return self._space.repair(rows, rng)
 
     def _orders(self, count: int) -> NDArray[np.intp]:
-        """Orders of the CPUs in which those of a kind or a cache stay together, and siblings mostly do not."""
+        """Orders of the CPUs that keep a kind or a cache together, and siblings mostly apart."""
         rng, cpus = self._rng, len(self._kinds)
         second_thread = np.ones(cpus)
         second_thread[np.unique(self._cores, return_index=True)[1]] = 0
@@ -55,7 +55,9 @@ class Candidates:
         return np.asarray(keys.argsort(axis=1))
 
     def varied(self, parents: Rows) -> Rows:
-        """One change to each: a task moves, or its role on its CPU, its whole role or all on its CPU; or they swap."""
+        """One change to each. A task moves: alone, with its role on its CPU, with its whole role, with all
+        on its CPU, or with those and in exchange for all on the other CPU.
+        """
         rng, count = self._rng, len(parents)
         each, tasks = np.arange(count), parents.shape[1]
         chance = np.where(

@@ -77,7 +77,7 @@ class Likelihood:
         latency, residuals, variance = self.misfit(samples)
         pull = residuals @ self.whitener / (variance[:, None] * latency)
         by_cost = np.vstack([pull[block] @ self.exposures[:, at] for at, block in enumerate(samples.blocks)])
-        log = -(FREEDOM + len(self.observed)) / 2 * np.log(variance)
+        log = np.log(variance) * np.float32(-(FREEDOM + len(self.observed)) / 2)
         return log, (by_cost * samples.costs) @ samples.prior.root
 
     def curvature(self, samples: Explanations) -> NDArray[np.float64]:
@@ -131,7 +131,7 @@ def _move(
 def _systematic(weights: NDArray[np.floating], count: int, rng: np.random.Generator) -> NDArray[np.intp]:
     """Indexes in rising order, each as often as its weight deserves, to within one."""
     sums = weights.cumsum(dtype=np.float64)
-    return np.searchsorted(sums, (np.arange(count) + rng.random()) / count * sums[-1])
+    return np.asarray(sums.searchsorted((np.arange(count) + rng.random()) / count * sums[-1]))
 
 
 def _squares(rows: Floats) -> Floats:

@@ -15,6 +15,7 @@ NOISE = 0.025
 ROUGH_NOISE = 0.35  # Of a trial that was cut short, or whose latency is known only to be bad.
 NOISE_PER_EXCESS = 0.08  # Far from the best, the details say little about what happens near it.
 IMPROVEMENT = 0.93  # A task with no deadline aims at this share of its latency in the best trial.
+_MAX_LOG_RATIO = 14  # A million times the deadline.
 _FAILURE = 0.7  # How far above its aim and the median a task counts that starved or never finished.
 
 
@@ -44,6 +45,7 @@ class Evidence:
         self.log_aims = aims[watched]
         self.met = bool(met.any())
         self.values, failed = _with_failures((logs - aims)[:, watched], starved)
+        np.clip(self.values, -_MAX_LOG_RATIO, _MAX_LOG_RATIO, out=self.values)
         self.worst = np.fmax.reduce(self.values, axis=1, initial=-np.inf)
         self.worst[np.isinf(self.worst)] = np.inf
         excess = self.values - np.fmin.reduce(self.values, axis=0, initial=np.inf)
@@ -52,7 +54,7 @@ class Evidence:
         )
 
     def most_telling(self, count: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-        """The trial and task of at most `count` values: by turns the best trials, the latest and the worst values."""
+        """The trial and task of at most `count` values, favouring good or late trials and bad values."""
         trial, task = np.nonzero(~np.isnan(self.values))
         rank = np.minimum(self.worst.argsort().argsort(), np.arange(len(self.worst))[::-1])
         within = (-self.values).argsort(axis=1).argsort(axis=1)

@@ -63,7 +63,7 @@ class Mechanisms:
         return dict(view.common()), [dict(view.wired(wiring)) for wiring in self.wirings]
 
     def interrupted(self, rows: Rows, role: Role) -> Floats:
-        """For each row and CPU, 1 if this role's traffic interrupts it. Movable interrupts count where they are."""
+        """For each row and CPU, 1 if this role's traffic interrupts it, through fixed or moved IRQs."""
         problem = self.problem
         fixed = problem.interrupts.critical if role is Role.CRITICAL else problem.interrupts.background
         own = (task.interrupts or () for task in problem.tasks if task.role is role)
@@ -209,7 +209,7 @@ class _View:
         moved_near = same[self._me[..., None], movable[:, None]].sum(axis=2)
         hit = self._of.own_interrupts
         near = (hit @ same)[np.arange(len(hit)), self._me] + moved_near
-        return ((near == 0) & (hit.any(axis=1) | bool(movable.size))).astype(np.float32)
+        return np.asarray((near == 0) & (hit.any(axis=1) | bool(movable.size)), np.float32)
 
     def _at_critical_irq(self, values: Floats) -> Floats:
         hit = self._around[Level.CPU].critical_irq
@@ -229,4 +229,4 @@ def _same_group(problem: Problem, level: Level) -> Floats:
     labels = groups(problem, level)
     if level in (Level.CACHE, Level.NODE) and all(getattr(cpu, level.value) is None for cpu in problem.cpus):
         labels = np.zeros_like(labels)
-    return (labels[:, None] == labels).astype(np.float32)
+    return np.asarray(labels[:, None] == labels, np.float32)

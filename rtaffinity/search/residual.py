@@ -8,8 +8,10 @@ from rtaffinity.search.evidence import Evidence
 from rtaffinity.search.mechanisms import Floats
 from rtaffinity.search.views import Views
 
-DOUBT_PER_TRIAL = 0.0
-HIDDEN = 0.25
+DOUBT_PER_TRIAL = 0.06
+HIDDEN_SHARE = 0.25
+"""Of the best trial's distance from its aim, how much may be due to the CPU that a task is on."""
+_EXPLICABLE = 0.3  # A distance from the aim that the mechanisms commonly account for.
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,11 @@ class Residual:
             return self
         trials = len(evidence.values)
         doubt = 1 + DOUBT_PER_TRIAL * min(trials, 20)
-        hidden = HIDDEN * max(0.0, float(evidence.worst.min()) - 0.3) * min(1, (trials - 1) / 3)
+        unexplained = max(0.0, float(evidence.worst.min()) - _EXPLICABLE)
+        hidden = HIDDEN_SHARE * unexplained * min(1, (trials - 1) / 3)
         return replace(
             self,
-            task_offset=max(self.task_offset, float(lowest.std())),
+            task_offset=max(self.task_offset, min(float(lowest.std()), 3.0)),
             company=self.company * doubt,
             interplay=self.interplay * doubt,
             own_interplay=self.own_interplay * doubt,
@@ -73,7 +76,8 @@ class Residual:
 
     def _local(self, alike: Floats, same_task: Floats, same_cpu: Floats) -> Floats:
         own = self.task_offset**2 + self.own_interplay**2 * alike + self.own_cpu**2 * same_cpu
-        return self.offset**2 + self.interplay**2 * alike + self.cpu**2 * same_cpu + same_task * own
+        common = self.offset**2 + self.interplay**2 * alike + self.cpu**2 * same_cpu
+        return np.asarray(common + same_task * own)
 
     def _linear(self, views: Views) -> Floats:
         exposures = self.exposure * views.blended

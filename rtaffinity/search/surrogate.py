@@ -5,7 +5,7 @@ kept; its covariance holds whatever those leave unexplained.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,24 +15,23 @@ from rtaffinity.model.problem import Problem
 from rtaffinity.model.relations import Relation
 from rtaffinity.model.trial import Trial
 from rtaffinity.search.costs import Explanations, Likelihood, explain
-from rtaffinity.search.prior import PRIOR, Prior
 from rtaffinity.search.evidence import IMPROVEMENT, Evidence
 from rtaffinity.search.mechanisms import Floats
 from rtaffinity.search.memory import Observations, observe, recall
+from rtaffinity.search.prior import PRIOR, Prior
 from rtaffinity.search.residual import Residual
 from rtaffinity.search.space import Rows
 from rtaffinity.search.views import Viewer, Views
 
 Doubles = NDArray[np.float64]
 
-SAMPLES = 256
-PN = 0.015
-MAX_OBSERVATIONS = 128
+SAMPLES = 288
+MAX_OBSERVATIONS = 96
 NEAR_BEST = np.log(1.1)
-RESIDUAL = Residual()
 _VIEWS_AT_ONCE = 2048
 _USUAL_LOG_LATENCY = 0.5  # Relative to no cost at all. It only centres the offset's broad prior.
 _PROBIT_TO_LOGIT = 1.7
+_LUCK = 0.015  # Less than a trial's noise: a near copy of a failed placement is not worth a gamble.
 
 
 @dataclass(frozen=True)
@@ -48,10 +47,10 @@ class Forecast:
     def __getitem__(self, rows: NDArray[np.intp]) -> "Forecast":
         return Forecast(self.mean.take(rows, axis=2), self.deviation.take(rows, axis=2))
 
-    def chance_within(self, limits: Floats) -> Floats:
+    def chance_within(self, limits: Floats) -> Doubles:
         """By sample and row, the probability that every task is within its limit."""
         odds = np.exp(np.clip((self.mean - limits) * _PROBIT_TO_LOGIT / self.deviation, -30, 30))
-        return np.asarray((1 / (1 + odds)).prod(axis=1))
+        return np.asarray((1 / (1 + odds)).prod(axis=1, dtype=np.float64))
 
 
 @dataclass(frozen=True)
@@ -77,20 +76,21 @@ class Surrogate:
         past: Sequence[Neighbour] = (),
         knowledge: Sequence[Relation] = (),
         rng: np.random.Generator | None = None,
-        prior: Prior | None = None,
+        prior: Prior = PRIOR,
     ) -> None:
         self.problem = problem
         self.evidence = Evidence(problem, trials)
         self._rng = rng or np.random.default_rng(0)
         self._viewer = Viewer(problem, knowledge)
+        self.timed_tasks = len(self._viewer.mechanisms.timed)
         present = observe(self._viewer, self.evidence, trials, MAX_OBSERVATIONS)
         self._seen = Observations.join([present, *recall(self._viewer, present, past, len(trials))])
         self.anchored = len(self._seen.values) > 0
         """Whether anything tells how high the latencies are, and not just how they differ."""
         self._residual = (
-            RESIDUAL.given(self.evidence) if self.anchored else replace(RESIDUAL, offset=0, task_offset=0)
+            Residual().given(self.evidence) if self.anchored else Residual(offset=0, task_offset=0)
         )
-        self._condition(prior or PRIOR)
+        self._condition(prior)
 
     def _condition(self, prior: Prior) -> None:
         seen = self._seen
@@ -108,7 +108,7 @@ class Surrogate:
         views = self._viewer.views(rows, self.evidence.tasks)
         known = self._known(views)
         mean = np.log(self.explanations.latency(views.exposures)) + self._misfit @ known + self._offset
-        variance = np.maximum(self._residual.of(views) - (known**2).sum(axis=0), 0) + PN**2
+        variance = np.maximum(self._residual.of(views) - (known**2).sum(axis=0), 0) + _LUCK**2
         shape = len(mean), len(self.evidence.tasks), len(rows)
         return Forecast(mean.reshape(shape), self._deviation(variance).reshape(shape))
 
@@ -120,7 +120,7 @@ class Surrogate:
         return np.asarray(self._scale[:, None] * np.sqrt(variance))
 
     def chance(self, rows: Rows) -> Doubles:
-        """The probability that each row is good: it meets the deadlines or, if no trial did, is near the best."""
+        """The probability that each row meets the deadlines or, if no trial did, is near the best."""
         evidence = self.evidence
         best = evidence.worst.min(initial=np.inf)
         missed = best + NEAR_BEST if np.isfinite(best) and not evidence.met else 0.0
@@ -129,7 +129,7 @@ class Surrogate:
         return np.concatenate(chances, dtype=np.float64)
 
     def latency(self, rows: Rows) -> dict[str, Estimate]:
-        """What each row would give for each watched task. Empty until a trial has shown the scale."""
+        """What each row would give, for each watched task that a trial has measured."""
         return self._estimates(self._draw_us(rows, spread=1.0))
 
     def contrast(self, rows: Rows, others: Rows) -> dict[str, Estimate]:
@@ -156,9 +156,10 @@ class Surrogate:
         return np.random.default_rng(0).standard_normal((len(like), 1, 1))
 
     def _estimates(self, samples_us: Doubles) -> dict[str, Estimate]:
-        names = [self.problem.tasks[at].name for at in self.evidence.tasks] if self.anchored else []
-        return {name: Estimate.of(samples_us[:, at]) for at, name in enumerate(names)}
+        measured = ~np.isnan(self.evidence.values).all(axis=0)
+        names = [self.problem.tasks[at].name for at in self.evidence.tasks]
+        return {name: Estimate.of(samples_us[:, at]) for at, name in enumerate(names) if measured[at]}
 
     def _forecasts(self, rows: Rows) -> Iterator[Forecast]:
-        views = len(rows) * len(self._viewer.mechanisms.timed)
+        views = len(rows) * self.timed_tasks
         return map(self.forecast, np.array_split(rows, 1 + views // _VIEWS_AT_ONCE))

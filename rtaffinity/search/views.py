@@ -13,6 +13,7 @@ from rtaffinity.search.mechanisms import Floats, Mechanisms
 from rtaffinity.search.prior import MECHANISMS
 from rtaffinity.search.space import Rows
 
+_MAX_BLENDED = 8
 _COLUMNS = {name: at for at, name in enumerate(MECHANISMS)}
 
 
@@ -29,8 +30,8 @@ class Views:
 
     @cached_property
     def blended(self) -> Floats:
-        """The exposures, whatever the wiring."""
-        return np.asarray(self.exposures.mean(axis=1))
+        """The exposures whatever the wiring, bounded so that a covariance of them keeps its precision."""
+        return np.asarray(np.minimum(self.exposures.mean(axis=1), _MAX_BLENDED))
 
     def __len__(self) -> int:
         return len(self.task)

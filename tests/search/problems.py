@@ -8,7 +8,7 @@ from rtaffinity.model.problem import Problem
 
 
 def problem(cpus=4, critical=1, background=1, deadline_us=100.0, *, each=None, **more):
-    """Tasks are c0, c1, ... and b0, b1, ...; `each` gives further keys by name. CPU 0 takes the interrupts."""
+    """Tasks are c0, c1, ... and b0, b1, ...; `each` gives more keys by name. CPU 0 is interrupted."""
     ids = list(range(cpus)) if isinstance(cpus, int) else cpus
     tasks = [{"name": f"c{at}", "role": "critical", "deadline_us": deadline_us} for at in range(critical)]
     tasks += [{"name": f"b{at}"} for at in range(background)]
