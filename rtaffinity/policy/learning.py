@@ -17,12 +17,13 @@ from rtaffinity.policy.evaluation import Evaluator
 from rtaffinity.policy.evidence import Chance, Evidence
 from rtaffinity.policy.induction import induce
 from rtaffinity.policy.language import Language
-from rtaffinity.policy.refining import PRECISION, Refiner
+from rtaffinity.policy.refining import Refiner
 from rtaffinity.policy.rules import Body
 from rtaffinity.policy.value import Policy
 from rtaffinity.policy.writing import write_policy
 from rtaffinity.search.space import Row
 
+LIKELY = 0.9  # The chance from which an untried placement counts as a good example.
 LEAST_NEW_SHARE = 0.04  # Of the sample's good placements, for a clause that no trial calls for.
 MAX_CLAUSES = 6
 MAX_CLAUSES_SAMPLED = 2  # Each costs many rounds of sampling.
@@ -48,14 +49,14 @@ class _Learner:
     def __init__(self, evaluator: Evaluator, language: Language, evidence: Evidence) -> None:
         self._evaluator, self._language, self._evidence = evaluator, language, evidence
         sample = evidence.sample
-        self._likely = sample.only(sample.chances >= PRECISION)
+        self._likely = sample.only(sample.chances >= LIKELY)
         self._drafts = self._draft()
 
     def learn(self) -> Policy:
         evidence = self._evidence
         limit = MAX_CLAUSES_SAMPLED if evidence.space.listed is None else MAX_CLAUSES
         clauses = {self._clause(evidence.accepted): evidence.accepted}
-        bar = min(PRECISION, *(evidence.within(*clause).precision for clause in clauses.items()))
+        bar = min(LIKELY, *(evidence.within(*clause).precision for clause in clauses.items()))
         passed_over: list[Body] = []
         likeliest = self._likely.rows[np.argsort(-self._likely.chances, kind="stable")]
         seeds = np.vstack([evidence.good, likeliest])

@@ -6,16 +6,18 @@ import numpy as np
 
 from rtaffinity.policy.evaluation import Evaluator
 from rtaffinity.policy.evidence import Evidence, Examples
+from rtaffinity.policy.induction import induce
 from rtaffinity.policy.language import PIN_COST, Language
 from rtaffinity.policy.rules import Body, Literal
 from rtaffinity.search.space import Row
 
-PRECISION = 0.9  # Aimed for by the surrogate's account, so that 0.8 is left in fact.
+PRECISION = 0.98  # By the surrogate's account. It is seldom so sure, and then LEAST_GAIN sets the length.
 POOR_PRECISION = 0.6  # Below this, a clause may pin tasks to the seed's CPUs.
 LEAST_GAIN = 0.025  # In precision, from a literal of cost 1. It grows with the square of the cost.
 SHARPNESS = 3  # Chances are raised to this power, so that literals are chosen for what is surely good.
 MAX_BODY = 8  # Only a failed trial makes a clause longer.
 MAX_SUSPECTS = 16
+RESTATING_STEPS = 20_000
 
 
 class Refiner:
@@ -31,7 +33,7 @@ class Refiner:
         body = self._grow(body, list(costs), POOR_PRECISION)
         while self._evidence.covers_failure(body):
             body = (*body, self._against_failures(body))
-        body = self._prune(body)
+        body = self._restate(self._prune(body))
         return tuple(literal for literal in costs if literal in body)
 
     def _examples(self, body: Body) -> Examples:
@@ -72,11 +74,35 @@ class Refiner:
         """Drop, dearest first, each literal that no failed trial needs and that adds too little precision."""
         for literal in sorted(body, key=lambda literal: -self._costs[literal]):
             shorter = tuple(other for other in body if other != literal)
-            if self._evidence.covers_failure(shorter):
-                continue
-            loss = LEAST_GAIN * min(self._costs[literal], PIN_COST) ** 2
-            if self._examples(shorter).precision > min(
-                PRECISION, self._examples(body).precision * (1 - loss)
-            ):
+            if self._can_replace(body, shorter, LEAST_GAIN * min(self._costs[literal], PIN_COST) ** 2):
                 body = shorter
         return body
+
+    def _restate(self, body: Body) -> Body:
+        """The plainest way to say the same, whichever way the growing happened to take."""
+        if len(body) < 2:
+            return body
+        wider = (tuple(other for other in body if other != literal) for literal in body)
+        rows = np.vstack([self._evidence.failed, *(self._examples(near).rows for near in (body, *wider))])
+        inside = self._evaluator.on(rows).all(body)
+        # Only what holds wherever the clause does can be part of another way to say it.
+        truth = self._evaluator.on(rows[inside])
+        plain = [
+            one for one, cost in self._costs.items() if (cost == 1 or one in body) and truth.of(one).all()
+        ]
+        found = induce(
+            self._evaluator,
+            plain,
+            self._seed[None],
+            rows[~inside],
+            max_body=len(body),
+            max_clauses=1,
+            max_steps=RESTATING_STEPS,
+            exact=True,
+        )
+        return found[0] if found and self._can_replace(body, found[0], LEAST_GAIN) else body
+
+    def _can_replace(self, body: Body, other: Body, loss: float) -> bool:
+        if self._evidence.covers_failure(other):
+            return False
+        return self._examples(other).precision > min(PRECISION, self._examples(body).precision * (1 - loss))

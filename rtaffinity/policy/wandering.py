@@ -26,10 +26,13 @@ def wander(
 
 
 def _redraw(space: Space, rows: Rows, rng: np.random.Generator) -> Rows:
-    """Move anything from one unit to all of them."""
+    """Move anything from one unit to all, of one sort: else a few critical tasks would seldom move alone."""
     units = space.units
     shape = (len(rows), units.count)
-    rate = float(units.count + 1) ** -rng.random((len(rows), 1))
+    sorts = np.unique([f"{task.kind} {task.role}" for task in space.problem.tasks], return_inverse=True)[1]
+    sorts = sorts[units.leaders]
+    movable = sorts == rng.choice(np.unique(sorts), (len(rows), 1))
+    rate = movable * (1.0 + movable.sum(axis=1, keepdims=True)) ** -rng.random((len(rows), 1))
     choices = np.argsort(~units.usable, axis=1, kind="stable")
     drawn = choices[np.arange(units.count), (rng.random(shape) * units.usable.sum(axis=1)).astype(np.intp)]
     return np.where(rng.random(shape) < rate, drawn, rows[:, units.leaders])[:, units.of_task]

@@ -106,13 +106,30 @@ def test_with_no_deadline_good_is_near_the_best():
     )
 
 
-def test_the_rule_is_the_same_for_any_number_of_background_tasks():
-    def is_good(rows):
-        return (rows[:, 0] != 0) & (rows[:, 1:] != rows[:, :1]).all(axis=1)
-
-    policies = [learned(problem(1, count), is_good, [1] + [2] * count) for count in (3, 6, 30, 199)]
+@pytest.mark.parametrize(
+    ("is_good", "bulk_cpu", "words"),
+    [
+        (
+            lambda rows: (rows[:, 0] != 0) & (rows[:, 1:] != rows[:, :1]).all(axis=1),
+            2,
+            "control0 shares a CPU with no background task and control0 is not on",
+        ),
+        (
+            lambda rows: (rows[:, 0] != 0) & (rows[:, 1:] == 0).all(axis=1),
+            0,
+            "control0 shares a CPU with no background task and every background task is on",
+        ),
+        (
+            lambda rows: (rows[:, 0] != 0) & (rows == rows[:, :1]).all(axis=1),
+            1,
+            "control0 shares a CPU with every background task and no background task is on",
+        ),
+    ],
+)
+def test_the_rule_is_the_same_for_any_number_of_background_tasks(is_good, bulk_cpu, words):
+    policies = [learned(problem(1, count), is_good, [1] + [bulk_cpu] * count) for count in (3, 8, 30, 199)]
     assert len({policy.clauses for policy in policies}) == 1
-    assert "max_shared([Control0], BackgroundTasks, 0)" in policies[0].clauses[0]
+    assert policies[0].sentence == f"A placement is good when {words} a CPU that the network interrupts."
     assert check_policy(policies[-1], problem(1, 199)) > 0
 
 

@@ -42,7 +42,7 @@ def counterparts(old: Problem, new: Problem) -> dict[str, str]:
 
 
 def carried_body(body: Body, old: Problem, new: Problem) -> Body:
-    """The rule said of each task's counterparts. What is said of a task or a CPU that has none is left out."""
+    """The rule said of each task's counterparts. What is said of a task or CPU with none is left out."""
     heirs: dict[object, list[str | int]] = {cpu.id: [cpu.id] for cpu in new.cpus}
     for heir, task in counterparts(old, new).items():
         heirs.setdefault(task, []).append(heir)
