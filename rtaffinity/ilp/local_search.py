@@ -66,7 +66,7 @@ def _descend(
             top = int(gains.argmax())
             if gains[top] > _ROUNDING:
                 new = old if old is not None and gains[old] > gains[top] - _ROUNDING else top
-        unchanged = unchanged + 1 if new == old else 1 if new is not None else 0
+        unchanged = unchanged + 1 if new == old else 0
         if new is not None:
             slots.append(new)
         if None not in slots:
