@@ -21,6 +21,11 @@ from tests.latency.test_process import eventually
 PRIORITY = 10
 
 
+def run_python(prefix, code):
+    argv = [*prefix.split(), sys.executable, "-c", code]
+    return subprocess.run(argv, stdout=subprocess.PIPE, text=True, cwd=Path(__file__).parents[2]).stdout
+
+
 @pytest.fixture(scope="module")
 def loop(tmp_path_factory):
     return build_loop(tmp_path_factory.mktemp("loop"))
@@ -127,6 +132,15 @@ def test_filters_cover_every_thread_and_fit_a_page(tids):
     assert len(tids) > 32 or sum(map(len, ranges)) == len(tids)
 
 
+def test_a_limit_on_locked_memory_makes_the_rings_smaller(trace):
+    code = """if True:
+        from tests.latency.bench import *
+        with Sources([task("loop", Source.WAKEUP)], Path(), nobody) as sources:
+            sources.follow({"loop": members_of(os.getpid())})
+            print(bool(listen(sources, 0.4)["loop"].samples_us), sources.failures())"""
+    assert run_python("prlimit --memlock=8388608 setpriv --bounding-set=-ipc_lock", code) == "True {}\n"
+
+
 @pytest.mark.parametrize(
     ("prefix", "remedy"),
     [
@@ -142,7 +156,4 @@ def test_what_forbids_tracing_is_named_with_a_remedy(root, prefix, remedy):
             Sources([task("loop", Source.RESPONSE)], Path(), nobody).__enter__()
         except Error as error:
             print(error.remedy)"""
-    argv = [*prefix.split(), sys.executable, "-c", code]
-    assert (
-        remedy in subprocess.run(argv, capture_output=True, text=True, cwd=Path(__file__).parents[2]).stdout
-    )
+    assert remedy in run_python(prefix, code)

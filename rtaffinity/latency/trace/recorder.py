@@ -49,6 +49,7 @@ class Recorder:
     def __init__(self) -> None:
         self._rings: dict[int, list[Ring]] = {}
         self._shares: dict[int, int] = {}
+        self._largest_share = _LARGEST_SHARE
         self._incarnations: dict[int, int] = {}
         self._records: list[list[bytes]] = [[] for _ in _TRACEPOINTS]
         self._record_sizes = [0] * len(_TRACEPOINTS)
@@ -103,8 +104,8 @@ class Recorder:
     def read(self, now: int) -> dict[int, Iterable[Event]] | None:
         """Each thread's events up to `now`, a time before this call. None if some were lost."""
         for cpu in list(self._rings):
-            if self._drain(self._rings[cpu]) and self._shares[cpu] < _LARGEST_SHARE:
-                self._shares[cpu] = min(4 * self._shares[cpu], _LARGEST_SHARE)
+            if self._drain(self._rings[cpu]) and self._shares[cpu] < self._largest_share:
+                self._shares[cpu] = min(4 * self._shares[cpu], self._largest_share)
                 with suppress(OSError):  # The smaller rings stay, and an overflow is reported.
                     self._open(cpu)
         table = np.concatenate([self._early, *self._decode()], axis=1)
@@ -145,9 +146,13 @@ class Recorder:
                     undo.callback(rings[-1].close)
                 undo.pop_all()
         except OSError as error:
-            if error.errno != errno.ENODEV:  # The CPU has just gone offline.
+            if error.errno == errno.ENODEV:  # The CPU has just gone offline.
+                self._retire(cpu)
+            elif error.errno == errno.ENOMEM and self._shares[cpu] > _SMALLEST_SHARE:
+                self._largest_share = self._shares[cpu] = self._shares[cpu] // 2
+                self._open(cpu)
+            else:
                 raise
-            self._retire(cpu)
         else:
             self._retire(cpu)
             self._rings[cpu] = rings
@@ -212,7 +217,7 @@ def explain(error: OSError) -> Error:
     remedy = {
         errno.EPERM: "run as root with CAP_SYS_ADMIN, and let the system call perf_event_open through",
         errno.EMFILE: "raise the limit on open files (LimitNOFILE=) by three for each CPU",
-        errno.ENOMEM: "free some memory",
+        errno.ENOMEM: "grant CAP_IPC_LOCK or raise LimitMEMLOCK=",
     }.get(
         errno.EPERM if isinstance(error, PermissionError) else error.errno or 0,
         "use a kernel with CONFIG_PERF_EVENTS and CONFIG_EVENT_TRACING",

@@ -69,7 +69,10 @@ class Ring:
         try:
             # As bytes, the argument would be limited to 1024 of them.
             fcntl.ioctl(descriptor, _IOC_SET_FILTER, bytearray(condition.encode() + b"\0"))
-            self._memory = mmap.mmap(descriptor, mmap.PAGESIZE + self.size)
+            try:
+                self._memory = mmap.mmap(descriptor, mmap.PAGESIZE + self.size)
+            except PermissionError as error:
+                raise OSError(errno.ENOMEM, "the limit on locked memory is reached") from error
             fcntl.ioctl(descriptor, _IOC_ENABLE)
         finally:
             os.close(descriptor)  # The mapping keeps the event.
