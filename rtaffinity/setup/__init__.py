@@ -1,0 +1,1 @@
+"""The first steps on a machine: proposing a configuration, and checking one."""
