@@ -154,7 +154,7 @@ def _between_tasks(level: Level, group: Labels) -> Iterator[Relation]:
     )
     if level is Level.CORE:
         siblings = same & ~np.eye(len(group), dtype=np.bool_)
-        yield Relation("sibling_lps", siblings, "{0} and {1} are on two hyper-threads of one core")
+        yield Relation("sibling_lps", siblings, "{0} is on the sibling hyper-thread of {1}")
 
 
 def _on_and_off(name: str, table: Table, where: str) -> Iterator[Relation]:

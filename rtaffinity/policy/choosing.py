@@ -13,7 +13,8 @@ from rtaffinity.policy.value import Policy
 from rtaffinity.policy.wandering import satisfy
 from rtaffinity.search.space import Row, Rows, Space
 
-ATTEMPTS = 4
+ATTEMPTS = 2
+PATIENCE = 100
 
 
 def choose_assignment(
@@ -42,7 +43,7 @@ def _search(space: Space, evaluator: Evaluator, body: Body, wish: Row) -> Row | 
     anywhere = space.sample(ATTEMPTS, rng)
     starts = np.vstack([space.repair(np.where(wish < 0, anywhere[:1], wish), rng), anywhere])
     for start in starts:
-        if (row := satisfy(space, evaluator, body, start, rng)) is not None:
+        if (row := satisfy(space, evaluator, body, start, rng, PATIENCE)) is not None:
             return _return_tasks(space, evaluator, body, row, wish)
     return None
 

@@ -15,6 +15,7 @@ MAX_TASKS_WITHOUT_LISTS = 4
 MAX_BACKGROUND_WITHOUT_LISTS = 2
 MAX_NAMED = 8  # Tasks with a deadline, interrupts or chain links that get literals of their own.
 MAX_SINGLED_OUT = 24  # Up to this many tasks, a rule on lists may still pick out any one of them.
+MAX_COUNT = 6  # As in the paper. A larger one says more about the number of tasks than about latency.
 MAX_USES = 200  # Of one relation with three or more arguments.
 
 PIN_COST = 3.0  # Of a literal that names the one CPU of a task.
@@ -52,7 +53,8 @@ class Language:
         for tally in self._tallies:
             count = int(truth.count(tally)[0])
             for bounded in _sensible(tally, most=(count, count + 1), least=(count,)):
-                costs.setdefault(bounded, 1.5)
+                if max(bounded.least, bounded.most or 0) <= MAX_COUNT:
+                    costs.setdefault(bounded, 1.5)
         names = [task.name for task in self._problem.tasks]
         if len(names) <= MAX_SINGLED_OUT:
             for literal in self._on_tasks(names):

@@ -64,9 +64,11 @@ def satisfy(
 
 
 def _moves(space: Space, row: Row, rng: np.random.Generator) -> Rows:
-    """Allowed rows in which one unit has moved, two have swapped, or a few have joined another."""
+    """Allowed rows in which one unit has moved, two have swapped, or some have joined another."""
     copies = np.tile(row, (MOVES // 4, 1))
     joining = rng.random((len(copies), space.units.count)) < rng.random((len(copies), 1)) ** 4
     joined = np.where(joining[:, space.units.of_task], rng.choice(row, (len(copies), 1)), copies)
-    leaps = np.vstack([_exchange_cpus(space, copies, rng), joined])
+    emptied, filled = rng.choice(row, (2, len(copies), 1))
+    merged = np.where(copies == emptied, filled, copies)
+    leaps = np.vstack([_exchange_cpus(space, copies, rng), joined, merged])
     return np.vstack([space.neighbours(row, MOVES, rng), leaps[space.allows(leaps)]])

@@ -79,6 +79,8 @@ def test_the_choice_is_the_nearest_that_is_allowed():
         "maplist(on_intr_lp, BackgroundTasks), max_shared(CriticalTasks, CriticalTasks, 1)",
         "max_shared_cache(CriticalTasks, BackgroundTasks, 0), on_intr_core_count(CriticalTasks, 0)",
         "min_shared(CriticalTasks, BackgroundTasks, N), N >= 2",
+        "max_shared_core(CriticalTasks, BackgroundTasks, 0), "
+        "max_sibling_lps(BackgroundTasks, BackgroundTasks, 0)",
         "max_apart_core(BackgroundTasks, BackgroundTasks, 0), max_apart(CriticalTasks, CriticalTasks, 0)",
     ],
 )
