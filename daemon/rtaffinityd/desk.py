@@ -1,6 +1,7 @@
 """One configuration at work, and all that an operator can ask of it or tell it."""
 
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from rtaffinity.placement import Released
 from rtaffinity.tuning.job import Job
 from rtaffinity.tuning.plant import Decision, Tick
 from rtaffinityd.real_site import RealSite
-from rtaffinityd.status import Status, read_status
+from rtaffinityd.status import Status, TaskStatus, read_status, read_tasks
 from rtaffinityd.supervisor import Supervisor
 
 
@@ -23,6 +24,8 @@ class Desk:
     def __init__(self, config_path: Path, config: Config, ground: Ground) -> None:
         self._config_path, self._ground = config_path, ground
         self._trials_before = self._searches_before = 0
+        self._failures: Mapping[str, str] = {}
+        self._tasks: tuple[int, dict[str, TaskStatus]] | None = None
         self._open(RealSite(config, ground))
 
     @property
@@ -42,10 +45,15 @@ class Desk:
             tick = Tick(time.monotonic())
             self.supervisor.interrupt()  # No trial may run unwatched.
         self.supervisor.step(tick)
+        self._failures, self._tasks = tick.failures, None
         return tick
 
     def status(self) -> Status:
-        return read_status(self.site, self.supervisor)
+        """The tasks are read once for each tick or move, however many clients ask."""
+        site = self.site
+        if not self._tasks or self._tasks[0] != site.moves:
+            self._tasks = site.moves, read_tasks(site, self.supervisor.vigil, self._failures)
+        return read_status(site, self.supervisor, self._tasks[1])
 
     def retune(self, improve: bool) -> None:
         """It ends in a decision named `result`, `forbidden` or `error`."""
@@ -103,7 +111,7 @@ class Desk:
             self.supervisor = Supervisor(site, Job.of(site.config), site.config.mode, time.monotonic())
             self.supervisor.trials = self._trials_before
             cleanup.callback(self.supervisor.close)
-            self._cleanup = cleanup.pop_all()
+            self._cleanup, self._tasks = cleanup.pop_all(), None
 
     def _take_back(self) -> None:
         if self.site.rival and self.config.mode is not Mode.OBSERVE:

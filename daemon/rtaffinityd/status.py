@@ -1,6 +1,7 @@
 """The daemon's state as plain data, for the socket and the metrics."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -11,6 +12,7 @@ from rtaffinity.model.problem import Assignment, Role
 from rtaffinity.model.tally import Tally
 from rtaffinityd.real_site import RealSite
 from rtaffinityd.supervisor import State, Supervisor
+from rtaffinityd.vigil import Vigil
 
 _MASKS_READ = 32  # Of one task that we have not placed.
 
@@ -50,12 +52,18 @@ class Status:
     warnings: list[str]
 
 
-def read_status(site: RealSite, supervisor: Supervisor) -> Status:
-    held, recent, failures = site.held, supervisor.vigil.recent(), site.sources.failures()
-    tasks = {
-        task.name: _task_status(site, task, recent.get(task.name), failures.get(task.name))
+def read_tasks(site: RealSite, vigil: Vigil, failures: Mapping[str, str]) -> dict[str, TaskStatus]:
+    def recent(name: str) -> Tally | None:  # One at a time, as each holds a whole histogram.
+        return vigil.tasks[name].recent(vigil.now_s) if name in vigil.tasks else None
+
+    return {
+        task.name: _task_status(site, task, recent(task.name), failures.get(task.name))
         for task in site.config.tasks
     }
+
+
+def read_status(site: RealSite, supervisor: Supervisor, tasks: dict[str, TaskStatus]) -> Status:
+    held = site.held
     warnings = [*(fault.message for fault in site.view.faults()), *map(str, site.drift), *site.view.remarks()]
     if site.miss:
         warnings.append(

@@ -50,7 +50,7 @@ def _rehearsing(argv: tuple[str, ...]) -> Iterator[Callable[[], str | None]]:
 
     def ending() -> str | None:
         result = load.poll()
-        return result and (result.failure or f"{argv[0]} exited")
+        return (result.failure or f"{argv[0]} exited") if result else None
 
     control.call("Retune", dry_run=True)  # No load is put on the machine for a request that must fail.
     with Process(Command(argv), max_output_bytes=0) as load:
