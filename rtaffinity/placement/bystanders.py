@@ -19,11 +19,12 @@ from rtaffinity.placement.cgroups import Hierarchy, ancestors
 from rtaffinity.placement.kernel import (
     CPU_DIR,
     Mask,
+    cpu_landmarks,
     get_mask,
+    inodes,
     list_ids,
     now_ticks,
     online_cpus,
-    possible_cpus,
     read_birth,
     read_cpus,
     runs,
@@ -101,18 +102,12 @@ class Bystanders:
         """The kernel makes these files anew when a CPU returns or the controller is turned on."""
         assert self._hierarchy
         cgroups = sorted({path for cgroup in self._record.cpusets for path in ancestors(cgroup)[1:]})
-        paths = [CPU_DIR / f"cpu{cpu}/topology" for cpu in sorted(possible_cpus())]
-        paths += [self._hierarchy.folder(cgroup) / "cpuset.cpus" for cgroup in cgroups]
-        inodes = []
-        for path in paths:
-            with suppress(OSError):
-                inodes.append(path.stat().st_ino)
-        return inodes
+        return cpu_landmarks() + inodes(self._hierarchy.folder(path) / "cpuset.cpus" for path in cgroups)
 
     def _survey(self) -> None:
         entry = self._record.bystanders
         started_cpu_s, started_ticks, landmarks = time.thread_time(), now_ticks(), self._landmarks()
-        online, masks, inodes = online_cpus(), {}, {}
+        online, masks, seen = online_cpus(), {}, {}
         wipe_suspected = time.monotonic() < self._shaken_until
         if entry.spills and get_mask(1) != online:
             self._narrow_newborn({})
@@ -125,9 +120,9 @@ class Bystanders:
                 masks[tid] = known
             elif mask and mask != online and (birth := read_birth(tid)) and not birth.is_kernel:
                 masks[tid] = (birth.start_ticks, mask)
-            inodes[tid] = inode
+            seen[tid] = inode
         if landmarks == self._landmarks() or not entry.surveyed_ticks:
-            entry.masks, entry.surveyed_ticks, self._inodes = masks, started_ticks, inodes
+            entry.masks, entry.surveyed_ticks, self._inodes = masks, started_ticks, seen
         shortest_s, longest_s = _SURVEY_INTERVAL_S
         pause_s = (time.thread_time() - started_cpu_s) / _SURVEY_CPU_SHARE
         self._survey_due = time.monotonic() + min(max(pause_s, shortest_s), longest_s)

@@ -2,6 +2,8 @@
 
 import os
 import time
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -69,6 +71,20 @@ def online_cpus() -> Mask:
 
 def possible_cpus() -> Mask:
     return read_cpus(CPU_DIR / "possible")
+
+
+def inodes(paths: Iterable[Path]) -> list[int]:
+    """Those of the files that exist. The kernel gives a file that it makes anew another inode."""
+    found = []
+    for path in paths:
+        with suppress(OSError):
+            found.append(path.stat().st_ino)
+    return found
+
+
+def cpu_landmarks() -> list[int]:
+    """These change when a CPU goes offline, even if it is back by now."""
+    return inodes(CPU_DIR / f"cpu{cpu}/topology" for cpu in sorted(online_cpus()))
 
 
 def read_cpus(path: Path) -> Mask:

@@ -11,10 +11,11 @@ from rtaffinity.errors import Error
 from rtaffinity.model.members import Members
 from rtaffinity.model.problem import Placement
 from rtaffinity.placement.cgroups import Hierarchy
-from rtaffinity.placement.drift import Drift, find_drift
+from rtaffinity.placement.drift import Drift, DriftKind, find_drift
 from rtaffinity.placement.inspector import Inspector
 from rtaffinity.placement.journal import Journal
 from rtaffinity.placement.kernel import (
+    cpu_landmarks,
     format_mask,
     get_mask,
     now_ticks,
@@ -48,6 +49,7 @@ class Placer(Inspector):
         self._members: Mapping[str, Members] | None = None
         self._infants: dict[int, tuple[int, ThreadEntry]] = {}
         self._sweep_due = 0.0
+        self._cpus_at_sweeps = [cpu_landmarks()]
         self._recovery = Released()
 
     def _load(self, run_dir: Path) -> Record:
@@ -107,6 +109,7 @@ class Placer(Inspector):
 
     def reapply(self, members: Mapping[str, Members]) -> None:
         """Write the placement in force again. A task whose CPUs are all offline gets its originals."""
+        self._cpus_at_sweeps = [cpu_landmarks()]
         outcome = self._converge(Manner.UNDO, members)
         _raise_any(outcome.failures + outcome.obstacles)
 
@@ -129,10 +132,13 @@ class Placer(Inspector):
             return [str(error)]
 
     def drift(self) -> list[Drift]:
-        """What others have changed. A newcomer that pins itself is left to `follow`."""
+        """What others have changed. What a newborn or a CPU change did is left to `follow`."""
         now = now_ticks()
         infants = {tid for tid, (until_ticks, _) in self._infants.items() if now < until_ticks}
-        return find_drift(self._record, self._hierarchy, infants)
+        found = find_drift(self._record, self._hierarchy, infants)
+        if found and any(cpus != cpu_landmarks() for cpus in self._cpus_at_sweeps[-2:]):
+            return [drift for drift in found if drift.kind is DriftKind.OFFLINE]
+        return found
 
     def _follow(self, members: Mapping[str, Members]) -> list[str]:
         census, sweep = self._mover.census, time.monotonic() >= self._sweep_due
@@ -144,6 +150,10 @@ class Placer(Inspector):
             return self._converge(Manner.UNDO, members).failures
         if sweep:
             self._sweep_due = time.monotonic() + _SWEEP_S
+            # A CPU that comes or goes may reset any mask, and does so a moment later: write twice.
+            self._cpus_at_sweeps = [*self._cpus_at_sweeps[-2:], cpu_landmarks()]
+            if any(cpus != self._cpus_at_sweeps[-1] for cpus in self._cpus_at_sweeps):
+                return self._converge(Manner.UNDO, members).failures
         pids = self._note_self_pins()
         changed = self._changed(members)
         if changed:

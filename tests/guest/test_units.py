@@ -143,6 +143,21 @@ def test_an_unplugged_cpu_voids_the_placement_until_it_returns(service, placer, 
     assert (mask(motion.pid), mask(loop), changed()) == (usual, {3}, {})
 
 
+def test_a_placement_outlasts_the_unplugging_of_another_cpu(service, placer, bystanders, unplug, grown_up):
+    motion, launch = service("steady"), service("threads")
+    loop = launch.ask("thread")
+    members = {"motion": motion.whole(), "loop": launch.only(loop)}
+    changed = bystanders()
+    placer.apply({"motion": on(0), "loop": on(1)}, members)
+
+    unplug(2)
+    set_online(2, True)
+    assert placer.drift() == []
+    until(lambda: placer.follow(members) == [] and (mask(motion.pid), mask(loop)) == ({0}, {1}))
+    placer.release()
+    assert changed() == {}
+
+
 def test_a_failure_or_a_kill_at_every_write_to_a_unit(service, spawn, run_dir, bystanders):
     if isolated_cpus():
         pytest.skip("slow, and the same without isolcpus")
