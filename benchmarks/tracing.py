@@ -82,17 +82,18 @@ def thread(loop: Path) -> None:
 
 
 def accuracy(loop: Path) -> None:
-    readings = {}
+    """Every other cycle is delayed, so that both halves meet the same state of the machine."""
     with Sources([task("loop", Source.RESPONSE)], loop.parent, nobody) as sources:
-        for delay_us in (0, 20, 100, 500, 2000):
-            with running(loop, "absolute", 5000, 1.3, delay_us, priority=PRIORITY) as program:
+        for delay_us in (20, 100, 500, 2000):
+            with running(loop, "alternate", 5000, 2.1, delay_us, priority=PRIORITY) as program:
                 sources.follow({"loop": members_of(program.pid)})
-                readings[delay_us] = median(listen(sources, 1.2)["loop"].samples_us)
-                own_us = median(program.own_samples_us())
-                print(
-                    f"delay {delay_us:4} µs: read as {readings[delay_us] - readings[0]:6.1f}; response "
-                    f"{readings[delay_us]:6.1f}, by the loop's own clock {own_us:6.1f}"
-                )
+                traced_us = listen(sources, 2)["loop"].samples_us
+                own_us = median(program.own_samples_us()[::2])
+            plain_us, delayed_us = sorted((median(traced_us[::2]), median(traced_us[1::2])))
+            print(
+                f"delay {delay_us:4} µs: read as {delayed_us - plain_us:6.1f}; "
+                f"response {delayed_us:6.1f}, by the loop's own clock {own_us:6.1f}"
+            )
 
 
 def main() -> None:

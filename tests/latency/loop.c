@@ -2,6 +2,7 @@
  *
  * It prints, for each cycle, the microseconds from its due time to its end. A cycle works, then sleeps for
  * BLOCK_US. One cycle, at two thirds of the run, works STALL_US more. With TASK it sends one datagram a cycle.
+ * The pace `alternate` is `absolute`, with work in every other cycle only.
  */
 #define _GNU_SOURCE
 #include <stdint.h>
@@ -72,7 +73,7 @@ int main(int argc, char **argv)
         } else {
             sleep_ns(TIMER_ABSTIME, due);
         }
-        work(busy);
+        work(!strcmp(pace, "alternate") && count % 2 ? 0 : busy);
         if (block)
             sleep_ns(0, block);
         if (stall && now() > start + length * 2 / 3) {
