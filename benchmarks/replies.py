@@ -1,0 +1,84 @@
+"""How fast the real daemon answers while Prometheus scrapes it. Needs root and two CPUs."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from functools import partial
+from http.client import HTTPConnection
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from rtaffinity import control
+from rtaffinity.cli.output import say_table
+
+# By name, as the tests have no annotations for mypy to follow.
+Scene, Daemon = import_module("tests.scene").Scene, import_module("tests.daemon.running").Daemon
+
+SECONDS = 10
+CASES = (("tune", 2, 2), ("tune", 200, 2), ("observe", 200, 2), ("observe", 200, 200))
+"""The mode, the tasks, and how many of them have deadlines. Two report at 1 kHz and the others sleep."""
+
+
+def times_ms(act: Callable[[], object], seconds: float, rest_s: float) -> list[float]:
+    times, until_s = [], time.monotonic() + seconds
+    while (started_s := time.monotonic()) < until_s:
+        act()
+        times.append((time.monotonic() - started_s) * 1e3)
+        time.sleep(rest_s)
+    return times
+
+
+def scrape(port: int) -> None:
+    with closing(HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", "/metrics")
+        connection.getresponse().read()
+
+
+def start(cleanup: ExitStack, mode: str, count: int, critical: int, port: int) -> Any:
+    folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rta-")))
+    os.environ.update(RTAFFINITY_RUN_DIR=str(folder / "run"), RTAFFINITY_STATE_DIR=str(folder / "state"))
+    scene = cleanup.enter_context(closing(Scene(folder)))
+    tasks: dict[str, dict[str, object]] = {}
+    for number in range(count):
+        name = f"task{number}"
+        tasks[name] = {"deadline": "250us", "percentile": 99.9} if number < critical else {}
+        if number < 2:
+            scene.start(name, cpus=[])  # No placement suits it, so the search goes on.
+        else:
+            scene.processes[name] = sleeper = subprocess.Popen(["sleep", "600"])
+            tasks[name]["match"] = {"pid": sleeper.pid}
+    scene.configure(tasks, mode=mode, metrics=port)
+    daemon = Daemon(scene)
+    cleanup.callback(daemon.stop)
+    daemon.start().wait_for("search" if mode == "tune" else "start")
+    return daemon
+
+
+def measure(mode: str, count: int, critical: int) -> list[object]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with ExitStack() as cleanup, ThreadPoolExecutor() as scraper:
+        daemon, states = start(cleanup, mode, count, critical, port), []
+        scrapes = scraper.submit(times_ms, partial(scrape, port), SECONDS, 1)
+        replies = times_ms(lambda: states.append(control.call("Status")["state"]), SECONDS, 0.007)
+        command = [sys.executable, "-m", "rtaffinity", "status"]
+        commands = times_ms(partial(subprocess.check_output, command), 1.5, 0)
+        resident_mb = psutil.Process(daemon.process.pid).memory_info().rss / 1e6
+        figures = [*np.percentile(replies, [50, 99, 100]), *map(np.median, (scrapes.result(), commands))]
+    searching = f"{states.count('searching') / len(states):.0%}"
+    return [mode, count, critical, searching, *(f"{figure:.1f}" for figure in [*figures, resident_mb])]
+
+
+if __name__ == "__main__":
+    header = ("MODE", "TASKS", "CRITICAL", "SEARCHING", "P50 MS", "P99", "MAX", "SCRAPE", "COMMAND", "RSS MB")
+    say_table(header, [measure(*case) for case in CASES])
