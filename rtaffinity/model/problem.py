@@ -63,6 +63,8 @@ class Task:
     """Measured use, in CPUs of full capacity."""
     after: tuple[str, ...] = ()
     """Its predecessors in a chain."""
+    run_us: float | None = None
+    """Measured run time of one activation, on a CPU of full capacity."""
 
     def may_use(self, cpu: Cpu) -> bool:
         return self.cpus is None or cpu.id in self.cpus

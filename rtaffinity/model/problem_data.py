@@ -147,6 +147,7 @@ def _read_task(value: _Value) -> Task:
         width=lambda value: value.whole(1, MAX_CPUS),
         load=lambda value: value.number(0, MAX_CPUS),
         after=_Value.names,
+        run_us=lambda value: value.number(0, MAX_DEADLINE_US),
     )
     task = Task(**{"role": Role.CRITICAL if "deadline_us" in keys else Role.BACKGROUND, **keys})
     if task.deadline_us is not None and task.kind is Kind.IRQ:
