@@ -24,13 +24,13 @@ class NoDaemon(Error):
     def __init__(self, path: Path) -> None:
         super().__init__(
             f"no daemon is running: nothing listens on {path}",
-            "start it with `systemctl start rtaffinity` or `rtaffinityd --config FILE`",
+            "start it with `systemctl start rtaffinityd` or `rtaffinityd --config FILE`",
         )
 
 
 class DaemonGone(Error):
     def __init__(self) -> None:
-        super().__init__("the daemon stopped, or closed the connection")
+        super().__init__("the daemon stopped, or closed the connection", "see `systemctl status rtaffinityd`")
 
 
 def is_listening(path: Path | None = None) -> bool:
@@ -41,6 +41,14 @@ def is_listening(path: Path | None = None) -> bool:
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe, suppress(OSError):
         return probe.connect_ex(str(path or paths.run_dir() / SOCKET_NAME)) == errno.EPROTOTYPE
     return False
+
+
+def is_daemon(writer_pid: int) -> bool:
+    """Whether the lock's holder answers on the socket. It may be a `tune` beside a stopped service."""
+    with suppress(OSError):  # From another PID namespace it cannot be seen.
+        if b"rtaffinityd" not in Path(f"/proc/{writer_pid}/cmdline").read_bytes():
+            return False
+    return is_listening()
 
 
 def call(method: str, *, patience_s: int = PATIENCE_S, **parameters: object) -> Reply:
@@ -67,7 +75,7 @@ def _exchange(method: str, parameters: Reply, more: bool, patience_s: int) -> It
                 if not message.get("continues"):
                     return
     except (TimeoutError, BlockingIOError):
-        remedy = "see `systemctl status rtaffinity`"
+        remedy = "see `systemctl status rtaffinityd`"
         raise Error(f"the daemon did not answer within {patience_s} s", remedy) from None
     except ConnectionError:
         raise DaemonGone from None
@@ -76,7 +84,7 @@ def _exchange(method: str, parameters: Reply, more: bool, patience_s: int) -> It
 def _connect(daemon: socket.socket, patience_s: int) -> None:
     path = paths.run_dir() / SOCKET_NAME
     # Python's own timeout would fail at once on a full backlog, where the kernel's waits for a turn.
-    daemon.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("@ll", patience_s, 0))
+    daemon.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("@qq", patience_s, 0))
     try:
         daemon.connect(str(path))
     except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):

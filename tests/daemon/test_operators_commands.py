@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from rtaffinity import control, paths
+from rtaffinity.placement import Placer
 from tests.scene import eventually
 
 LOOP = {"loop": {"deadline": "250us"}}
@@ -102,6 +103,8 @@ def test_release_neither_starts_a_stopped_service_nor_lets_it_place_again(scene,
     with socket.socket(socket.AF_UNIX) as held:  # As systemd holds it.
         held.bind(str(paths.run_dir() / "control.sock"))
         held.listen()
+        with Placer(paths.run_dir()):  # As a `tune` in the foreground holds the lock.
+            assert "another rtaffinity" in cli("release").stderr
         assert cli("release").returncode == 0
         held.setblocking(False)
         with pytest.raises(BlockingIOError):

@@ -8,7 +8,7 @@ from functools import partial
 from http import HTTPStatus
 
 from rtaffinity.errors import Error
-from rtaffinity.tuning.plant import Decision, Tick
+from rtaffinity.tuning.plant import Tick
 from rtaffinityd.desk import Desk
 from rtaffinityd.history import History
 from rtaffinityd.listener import Connection, Listener, Pool, Protocol
@@ -33,18 +33,20 @@ class Exporter:
             self._counts.add(tick)
             self._listener.tick(tick.now_s)
 
-    def reconfigure(self) -> None:
+    def reconfigure(self) -> str | None:
+        """Returns what could not be done."""
         old, new = self._address, self._desk.config.metrics
         self._counts.configure(self._desk.config)
         if new == old:
-            return
+            return None
         try:
             self._listen(new)
         except Error as error:
             with suppress(Error):
                 self._listen(old)
             kept = "; they stay on the old address" if self._listener else ""
-            self._history.note(Decision("error", error.message + kept))
+            return error.message + kept
+        return None
 
     def close(self) -> None:
         self._history.listeners.remove(self._counts.count)

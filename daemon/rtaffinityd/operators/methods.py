@@ -28,8 +28,8 @@ class Method:
 
 
 class Methods:
-    def __init__(self, desk: Desk, history: History, streams: Streams) -> None:
-        self._desk, self._history, self._streams = desk, history, streams
+    def __init__(self, desk: Desk, history: History, streams: Streams, reload: Callable[[], None]) -> None:
+        self._desk, self._history, self._streams, self._read_again = desk, history, streams, reload
         self._table = {
             f"{SERVICE}.GetInfo": Method(Access.READ, _info),
             f"{SERVICE}.GetInterfaceDescription": Method(Access.READ, _description, {"interface": str}),
@@ -42,6 +42,7 @@ class Methods:
             ),
             f"{INTERFACE}.Pause": Method(Access.CHANGE, self._pause, {"reason": str}),
             f"{INTERFACE}.Resume": Method(Access.CHANGE, self._resume),
+            f"{INTERFACE}.Reload": Method(Access.CHANGE, self._reload),
             f"{INTERFACE}.Release": Method(Access.CHANGE, lambda: [reply(desk.release())]),
         }
 
@@ -86,6 +87,10 @@ class Methods:
 
     def _resume(self) -> Pieces:
         self._desk.resume()
+        return self._state()
+
+    def _reload(self) -> Pieces:
+        self._read_again()
         return self._state()
 
     def _state(self) -> Pieces:

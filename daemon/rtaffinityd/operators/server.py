@@ -3,11 +3,11 @@
 import math
 import selectors
 import socket
+from collections.abc import Callable
 from pathlib import Path
 
 from rtaffinity.control import INTERFACE, SOCKET_NAME, is_listening
 from rtaffinity.errors import Error
-from rtaffinity.tuning.plant import Decision
 from rtaffinityd.desk import Desk
 from rtaffinityd.history import History
 from rtaffinityd.listener import MAX_REQUEST_BYTES, Connection, Listener, Pool, Protocol
@@ -25,11 +25,12 @@ class OperatorServer:
         selector: selectors.BaseSelector,
         run_dir: Path,
         inherited: socket.socket | None,
+        reload: Callable[[], None],
     ) -> None:
         self._desk, self._history = desk, history
         self._readers = readers_gid(desk.config)
         self._streams = Streams(desk)
-        self._methods = Methods(desk, history, self._streams)
+        self._methods = Methods(desk, history, self._streams, reload)
         self._pools = {
             Access.CHANGE: Pool(capacity=32, work_per_tick_s=math.inf),
             Access.READ: Pool(capacity=32, work_per_tick_s=0.025),
@@ -47,11 +48,12 @@ class OperatorServer:
         self._streams.tick(now_s)
         self._listener.tick(now_s)
 
-    def reconfigure(self) -> None:
+    def reconfigure(self) -> str | None:
+        """Returns what could not be done."""
         try:
             readers = readers_gid(self._desk.config)
         except Error as error:
-            return self._history.note(Decision("error", f"who may read stays as it was: {error}"))
+            return f"who may read stays as it was: {error}"
         if readers != self._readers:
             self._readers = readers
             for connection in self._listener.connections:
@@ -91,7 +93,7 @@ def _bad_request(why: str) -> bytes:
 
 def _listen(path: Path) -> socket.socket:
     if is_listening(path):
-        raise Error(f"something else listens on {path}", "if it is systemd, stop rtaffinity.socket first")
+        raise Error(f"something else listens on {path}", "if it is systemd, stop rtaffinityd.socket first")
     listening = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
     try:
         path.unlink(missing_ok=True)  # Left by a daemon that was killed.

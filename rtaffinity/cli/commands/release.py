@@ -27,8 +27,8 @@ def command(as_json: bool) -> None:
     # The lock says whether the daemon runs. Asking the socket first could start a stopped service.
     try:
         released = _release_alone()
-    except WriterBusy:
-        if not control.is_listening():
+    except WriterBusy as busy:
+        if not control.is_daemon(busy.pid):
             raise
         released = Released(**control.call("Release", patience_s=_PATIENCE_S))
     say_json(asdict(released)) if as_json else say(str(released))

@@ -31,7 +31,7 @@ def command(config_path: Path, improve: bool, as_json: bool) -> None:
     try:
         tuned = Tuned(config, paths.run_dir(), paths.state_dir(), improve=improve)
     except WriterBusy as busy:
-        if not control.is_listening():
+        if not control.is_daemon(busy.pid):
             raise
         remedy = "ask it to search with `rtaffinity retune`, or stop it first"
         raise Error(f"the daemon (PID {busy.pid}) is running, and it alone places tasks", remedy) from None
