@@ -1,6 +1,7 @@
 """A real daemon in the foreground."""
 
 import signal
+from contextlib import suppress
 
 from rtaffinity import control
 from tests.scene import eventually
@@ -27,10 +28,14 @@ class Daemon:
     def start(self, **options):
         """Returns once it answers."""
         self.spawn(**options)
-        eventually(lambda: self.process.poll() is not None or control.is_listening())
+        eventually(lambda: self.process.poll() is not None or self._answers())
         assert self.process.poll() is None, self.log
-        self.status()
         return self
+
+    def _answers(self):
+        with suppress(control.NoDaemon, control.DaemonGone):
+            return self.status()
+        return None
 
     def stop(self, number=signal.SIGTERM):
         """Returns the exit status."""
