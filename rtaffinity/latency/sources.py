@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
+from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
@@ -97,6 +98,11 @@ class Sources:
         for test in self._tests.values():
             test.start_window(seconds)
 
+    def stop_window(self) -> None:
+        """The placement is undone: system tests that still run give no result."""
+        for test in self._tests.values():
+            test.close()
+
     def rest(self) -> None:
         """No trial is running: system tests repeat by their `every`."""
         for test in self._tests.values():
@@ -126,4 +132,10 @@ class Sources:
         members = self._members.get(task)
         if not members or not members.threads or time.monotonic() - self._heard_s[task] < _SILENT_AFTER_S:
             return None
-        return realtime_refusal(min(members.pids))
+        return _refusal_of(min(members.pids), int(time.monotonic() / _SILENT_AFTER_S))
+
+
+@lru_cache(maxsize=1024)
+def _refusal_of(pid: int, _period: int) -> str | None:
+    """Asked at every tick for each silent task, so the answer stands for one period."""
+    return realtime_refusal(pid)
