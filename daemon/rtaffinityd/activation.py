@@ -3,22 +3,14 @@
 import os
 import socket
 import time
-from typing import NamedTuple
 
-from systemd import daemon
-
-
-class Inherited(NamedTuple):
-    operator: socket.socket | None
-    latency: socket.socket | None
+from systemd.daemon import listen_fds, notify
 
 
-def inherited_sockets() -> Inherited:
-    """The two differ in type, so they need no names."""
-    sockets = {sock.type: sock for sock in (socket.socket(fileno=fd) for fd in daemon.listen_fds())}
-    for sock in sockets.values():
-        sock.set_inheritable(False)
-    return Inherited(sockets.get(socket.SOCK_STREAM), sockets.get(socket.SOCK_DGRAM))
+def inherited_socket() -> socket.socket | None:
+    """The operator socket, if systemd listens on our behalf."""
+    descriptors = listen_fds()
+    return socket.socket(fileno=descriptors[0]) if descriptors else None
 
 
 class Notifier:
@@ -28,18 +20,21 @@ class Notifier:
         self._line = ""
 
     def ready(self) -> None:
-        daemon.notify("READY=1")
+        notify("READY=1")
 
     def reloading(self) -> None:
-        daemon.notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
+        notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
 
     def stopping(self) -> None:
-        daemon.notify("STOPPING=1")
+        notify("STOPPING=1\nSTATUS=")
+
+    def failed(self, line: str) -> None:
+        notify(f"STATUS={line}")
 
     def alive(self, line: str, now_s: float) -> None:
         if line != self._line:
             self._line = line
-            daemon.notify(f"STATUS={line}")
+            notify(f"STATUS={line}")
         if self._watchdog_every_s and now_s >= self._watchdog_due_s:
             self._watchdog_due_s = now_s + self._watchdog_every_s
-            daemon.notify("WATCHDOG=1")
+            notify("WATCHDOG=1")

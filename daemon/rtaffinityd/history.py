@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from systemd import journal
+from systemd.journal import send
 
 from rtaffinity.cli.output import printable, show_assignment
 from rtaffinity.tuning.plant import Decision
@@ -55,7 +55,7 @@ def _is_journal(descriptor: int) -> bool:
 
 
 def _to_journal(entry: Entry) -> None:
-    journal.send(
+    send(
         _line(entry),
         PRIORITY=_PRIORITIES.get(entry.event, syslog.LOG_INFO),
         SYSLOG_IDENTIFIER="rtaffinityd",

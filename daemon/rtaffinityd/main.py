@@ -1,12 +1,13 @@
 """`rtaffinityd`."""
 
+import faulthandler
 import os
 from pathlib import Path
 
 import click
 
 from rtaffinity import paths
-from rtaffinity.cli.output import config_option, reporting_errors, say
+from rtaffinity.cli.output import config_option, reporting_errors
 
 
 @click.command("rtaffinityd", context_settings={"help_option_names": ["-h", "--help"]})
@@ -21,6 +22,7 @@ def main(config_path: Path, recover: bool) -> None:
     """
     # Before NumPy loads: its BLAS would start a thread for each CPU, and the daemon needs none of them.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    faulthandler.enable()  # The watchdog's SIGABRT then logs where the daemon hung.
     with reporting_errors("rtaffinityd"):
         if recover:
             _recover()
@@ -34,5 +36,9 @@ def _recover() -> None:
     from rtaffinity.placement import Placer
 
     with Placer(paths.run_dir()) as placer:
-        if placer.recovered:
-            say(f"recovery: {placer.recovered}", err=True)
+        recovered = placer.recovered
+    if recovered:  # These imports are slow, so they wait until the trial is undone.
+        from rtaffinity.tuning.plant import Decision
+        from rtaffinityd.history import History
+
+        History().note(Decision("recovery", recovered))

@@ -4,7 +4,7 @@ import select
 import selectors
 import signal
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from rtaffinity import paths
@@ -13,7 +13,7 @@ from rtaffinity.config import load_config
 from rtaffinity.errors import Error
 from rtaffinity.node.node import open_ground
 from rtaffinity.tuning.plant import Decision
-from rtaffinityd.activation import Notifier, inherited_sockets
+from rtaffinityd.activation import Notifier, inherited_socket
 from rtaffinityd.desk import Desk
 from rtaffinityd.history import History
 from rtaffinityd.metrics import Exporter
@@ -33,16 +33,22 @@ class Service:
             signal.signal(number, self._on_signal)
 
     def run(self) -> None:
-        history, sockets, run_dir = self._history, inherited_sockets(), paths.run_dir()
+        try:
+            self._serve()
+        except Error as error:
+            self._notifier.failed(printable(str(error)))
+            raise
+
+    def _serve(self) -> None:
+        history, inherited, run_dir = self._history, inherited_socket(), paths.run_dir()
         with ExitStack() as stack:
             # First of all, so that a trial left by a crash is undone even if the configuration is now bad.
-            ground = open_ground(run_dir, paths.state_dir(), history.note, latency_socket=sockets.latency)
-            self._ground = stack.enter_context(ground)
+            self._ground = stack.enter_context(open_ground(run_dir, paths.state_dir(), history.note))
             config = load_config(self._config_path)
             self._selector = stack.enter_context(selectors.EpollSelector())
             self._desk = desk = stack.enter_context(closing(Desk(self._config_path, config, self._ground)))
             self._exporter = stack.enter_context(closing(Exporter(desk, history, self._selector)))
-            operators = OperatorServer(desk, history, self._selector, run_dir, sockets.operator)
+            operators = OperatorServer(desk, history, self._selector, run_dir, inherited, self._reload)
             self._operators = stack.enter_context(closing(operators))
             history.note(Decision("start", f"mode {config.mode}, tasks: {len(config.tasks)}"))
             self._notifier.ready()
@@ -60,7 +66,7 @@ class Service:
                 for key, events in self._selector.select(0):
                     key.data(events)
             if self._must_reload:
-                self._reload()
+                self._heed_hangup()
             now_s = time.monotonic()
             if now_s >= tick_due_s or any(descriptor in ready for descriptor in urgent):
                 self._tick()
@@ -76,17 +82,25 @@ class Service:
         state, reason = self._desk.supervisor.state
         self._notifier.alive(printable(f"{state}: {reason}"), tick.now_s)
 
-    def _reload(self) -> None:
+    def _heed_hangup(self) -> None:
         self._must_reload = False
         self._notifier.reloading()
+        with suppress(Error):  # It is in the history, and a signal has nobody else to tell.
+            self._reload()
+        self._notifier.ready()
+
+    def _reload(self) -> None:
+        """Raises Error unless all of the file is in force."""
         try:
             self._desk.reload()
         except Error as error:
-            self._history.note(Decision("error", f"the old configuration stays: {error}"))
-        else:
-            self._exporter.reconfigure()
-            self._operators.reconfigure()
-        self._notifier.ready()
+            refusal = Error(f"the old configuration stays: {error.message}", error.remedy)
+            self._history.note(Decision("error", str(refusal)))
+            raise refusal from error
+        if failures := [*filter(None, (self._exporter.reconfigure(), self._operators.reconfigure()))]:
+            for failure in failures:
+                self._history.note(Decision("error", failure))
+            raise Error("; ".join(failures), "the rest of the file is in force")
 
     def _on_signal(self, number: int, _: object) -> None:
         if number == signal.SIGHUP:

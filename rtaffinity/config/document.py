@@ -11,6 +11,7 @@ from pathlib import Path
 import yaml
 
 from rtaffinity.errors import InputError
+from rtaffinity.paths import DEFAULT_CONFIG
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
@@ -60,9 +61,12 @@ def read_document(path: Path) -> Node:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
+        is_new_install = path == DEFAULT_CONFIG and isinstance(error, FileNotFoundError)
         raise InputError(
             f"{path}: cannot read the configuration: {error.strerror}",
-            "give the path of a readable YAML file",
+            "run `rtaffinity init` to write one"
+            if is_new_install
+            else "give the path of a readable YAML file",
         ) from None
     if len(content) > MAX_BYTES:
         raise InputError(f"{path}: larger than {MAX_BYTES >> 20} MiB", "check that this is the right file")

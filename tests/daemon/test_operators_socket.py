@@ -94,7 +94,7 @@ def test_credentials_decide(running, scene):
     for gid, groups in members:
         with acting_as(NOBODY, gid, groups):
             assert control.call("Status")["state"] == "holding"
-            for method in ("Pause", "Resume", "Retune", "Release"):
+            for method in ("Pause", "Resume", "Retune", "Reload", "Release"):
                 with pytest.raises(Error, match="only root may change"):
                     control.call(method)
     with acting_as(NOBODY, 0, [2]):
