@@ -96,7 +96,7 @@ class Desk:
         self.close()
         try:
             self._open(new)
-        except Error:
+        except (Error, OSError):
             self._open(RealSite(old, self._ground))
             raise
         self._ground.note(Decision("reload", f"{self._config_path} is in force"))

@@ -2,17 +2,19 @@
 
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 
 from rtaffinity.config.values import Config, Mode
-from rtaffinity.cpulist import format_cpu_list
 from rtaffinity.errors import Error
 from rtaffinity.load import Load, Usage, demand
 from rtaffinity.model.constraints import MAX_FILL
 from rtaffinity.model.experience import Experience, Scenario
 from rtaffinity.node.advisor import ChildAdvisor
+from rtaffinity.node.breach import find_breach
 from rtaffinity.node.memory import Held, Miss
 from rtaffinity.node.node import Ground, Node
 from rtaffinity.node.problem import needed_width
+from rtaffinity.node.release import release
 from rtaffinity.placement import DriftKind
 from rtaffinity.store import FILE_NAME, Store
 from rtaffinity.tuning.plant import Decision, Interrupted, LoadSample, Tick
@@ -28,22 +30,27 @@ class RealSite(Node):
         super().__init__(config, ground)
         self.searches = 0
         self._store = Store(ground.state_dir / FILE_NAME, self._warn)
-        self._given = GivenPolicy(config.policy, self) if config.policy else None
+        self._given = GivenPolicy(self)
         self._squeezed_s: dict[str, float] = {}
-        self._judged: tuple[Held | None, str | None] = None, None
+        self._judged: tuple[Held | None, object, str | None] = None, None, None
         self._started_s = time.monotonic()
 
     def restore(self) -> None:
         """After a reboot, hold again what was accepted. That is no change, so no gate applies."""
         stored, here = self.ground.memory.held, self.view.host.fingerprint.to_dict()
-        if self.config.mode is Mode.OBSERVE or self.held or not stored:
+        if self.config.mode is Mode.OBSERVE or not stored:
+            return None
+        stored = stored.among(self.view.members.keys())
+        if self.held and self.held is not stored:
+            return self._give_back_unnamed(stored)
+        if self.held or not stored.placement:
             return None
         # A NIC may show up late, and the placement is checked by measurement in any case.
         if differing := [key for key in here if key != "nics" and stored.hardware.get(key) != here[key]]:
             return self._warn(
                 f"the stored placement is not applied, as the hardware's {differing[0]} changed"
             )
-        if breach := self._breach(stored):
+        if breach := find_breach(stored, self.view, frozenset()):
             return self._warn(f"the stored placement is not applied: {breach}")
         try:
             self.hold(stored)
@@ -60,6 +67,7 @@ class RealSite(Node):
             self._watch_widths(tick.sample.usage, tick.now_s)
             if tick.now_s - self._started_s > MISFIT_FOR_S:
                 self.warn_once([fault.message for fault in self.view.faults()])
+            tick = replace(tick, upsets=[*tick.upsets, *self._given.refresh()])
         return tick
 
     @property
@@ -84,9 +92,9 @@ class RealSite(Node):
         for name, since_s in self._squeezed_s.items():
             if time.monotonic() - since_s > SQUEEZED_FOR_S:
                 return f"task {name} needs more CPUs than it has"
-        if held is not self._judged[0]:
-            self._judged = held, self._breach(held)
-        return self._judged[1]
+        if held is not self._judged[0] or self.view.members is not self._judged[1]:
+            self._judged = held, self.view.members, find_breach(held, self.view, self.present())
+        return self._judged[2]
 
     @property
     def miss(self) -> Miss | None:
@@ -105,11 +113,11 @@ class RealSite(Node):
 
     @property
     def has_given_policy(self) -> bool:
-        return self._given is not None and self.config.mode is Mode.ENFORCE
+        return self._given.current is not None
 
     def prescribe(self, sample: LoadSample) -> Held:
-        assert self._given
-        return self._given.prescribe(sample.usage)
+        assert self._given.current
+        return self._given.current.prescribe(sample.usage, self.held)
 
     def advisor(self, scenario: Scenario) -> ChildAdvisor:
         self.searches += 1
@@ -138,21 +146,18 @@ class RealSite(Node):
                 squeezed[task.name] = self._squeezed_s.get(task.name, now_s)
         self._squeezed_s = squeezed
 
-    def _breach(self, held: Held) -> str | None:
-        """How a placement breaks the configuration, which may have changed since it was accepted."""
-        config, placement = self.config, held.placement
-        for task in config.tasks:
-            allowed, cpus = task.cpus or config.cpus, placement.get(task.name, frozenset())
-            if allowed and not cpus <= allowed:
-                return f"task {task.name} is placed on CPUs {format_cpu_list(cpus)}, outside its `cpus`"
-        for constraint in config.together:
-            if len({held.assignment[name] for name in constraint.tasks if name in placement}) > 1:
-                return f"the placement breaks the constraint at {constraint.place}"
-        for constraint in config.apart:
-            sets = [placement[name] for name in constraint.tasks if name in placement]
-            if sum(map(len, sets)) > len(frozenset().union(*sets)):
-                return f"the placement breaks the constraint at {constraint.place}"
-        return None
+    def _give_back_unnamed(self, kept: Held) -> None:
+        """Naming a task was the consent to move it. This is an undo, so no gate applies."""
+        assert self.held
+        unnamed = ", ".join(sorted(self.held.placement.keys() - kept.placement.keys()))
+        try:
+            if kept.placement:
+                self.hold(kept)
+            else:
+                release(self.ground.placer, self.ground.memory, keep_import=True)
+            self.note(Decision("release", f"the configuration no longer names {unnamed}: given back"))
+        except (Error, Interrupted) as error:
+            self._warn(f"the configuration no longer names {unnamed}, but it is not given back: {error}")
 
     def _warn(self, text: str) -> None:
         self.note(Decision("warning", text))

@@ -157,6 +157,7 @@ class Supervisor:
                 self._fail("error", str(error), scenario, AFTER_FAULT_S)
 
     def _rest(self) -> None:
+        self.vigil.has_voided_tests &= self._is_forbidden
         if any(not self.vigil.tasks[name].samples for name in self._job.tested) and not self._is_forbidden:
             self._site.start_window(Plan(self._job.limits.window_s).test_s)
         self._site.rest()
@@ -169,6 +170,8 @@ class Supervisor:
         site = self._site
         while True:
             tick = yield
+            if self.vigil.has_voided_tests:
+                self._rest()
             if self._mode is Mode.OBSERVE:
                 continue
             if tick.sample and site.held and site.held.unverified:
@@ -227,7 +230,7 @@ class Supervisor:
 
     def _enforce(self, prescribed: Held, need: Need) -> Steps[None]:
         held = self._site.held
-        if not held or (held.placement, held.policy) != (prescribed.placement, prescribed.policy):
+        if not held or (held.placement, held.source) != (prescribed.placement, prescribed.source):
             if (yield from self._is_allowed(need)):
                 self._site.hold(prescribed)
                 self._site.note(Decision("enforce", need.reason, {"assignment": prescribed.assignment}))

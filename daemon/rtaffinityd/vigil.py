@@ -170,11 +170,14 @@ class Vigil:
         self._job = job
         self.now_s = now_s
         self.tasks: dict[str, Stream | Tested] = {}
+        self.has_voided_tests = True
+        """Until whoever starts the system tests anew clears it."""
         self.restart()
 
     def restart(self, tests_too: bool = True) -> None:
         """Forget what was seen. A system test makes a load of its own, so no change of load voids it."""
         job = self._job
+        self.has_voided_tests |= tests_too
         for name, goal in job.goals.items():
             if name not in job.tested:
                 self.tasks[name] = Stream(goal, self.now_s)

@@ -4,6 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from typing import Any
 
 from rtaffinity.errors import Error
 from rtaffinity.model.experience import Experience, Scenario
-from rtaffinity.model.problem import Assignment
+from rtaffinity.model.problem import Assignment, Task
 from rtaffinity.model.trial import Trial
 from rtaffinity.tuning.plant import Decision
 
@@ -27,6 +28,10 @@ class Brief:
     strategy: str | None
     knowledge: Path | None
     state_dir: Path
+    start: Path | None = None
+    """A policy file whose placements are tried first."""
+    absent: tuple[Task, ...] = ()
+    """The configured tasks that the scenario lacks, of which that policy may speak."""
 
 
 class ChildAdvisor:
@@ -83,13 +88,14 @@ class ChildAdvisor:
         child = self._child
         assert child.stdin and child.stdout
         alarm = Timer(ANSWER_WITHIN_S, child.kill)
+        due_s = time.monotonic() + ANSWER_WITHIN_S
         alarm.start()
         try:
             pickle.dump((method, arguments), child.stdin)
             child.stdin.flush()
             answer, warnings = pickle.load(child.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
-            how = f"gave no answer in {ANSWER_WITHIN_S:g} s" if alarm.finished.is_set() else "died"
+            how = f"gave no answer in {ANSWER_WITHIN_S:g} s" if time.monotonic() >= due_s else "died"
             return Error(f"the search's child process {child.pid} {how}")
         finally:
             alarm.cancel()

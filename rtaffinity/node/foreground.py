@@ -6,15 +6,18 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
 from rtaffinity.errors import Error, InputError
+from rtaffinity.node.breach import find_breach
 from rtaffinity.node.node import Node
 from rtaffinity.node.problem import idle_problem
+from rtaffinity.node.release import RELEASED
 from rtaffinity.tuning.job import Job
 from rtaffinity.tuning.persist import persist
-from rtaffinity.tuning.plant import Steps, T
+from rtaffinity.tuning.plant import Decision, Steps, T
 from rtaffinity.tuning.progress import Progress
 from rtaffinity.tuning.result import Result
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+# Ctrl-Z ends the search too: suspended, it would leave a trial in force with nobody watching.
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP)
 
 
 class Stopped(Error):
@@ -28,13 +31,17 @@ def tune(node: Node, progress: Progress, on_tick: Callable[[], None], improve: b
         raise InputError(
             f"{node.config.place}: no task is critical", "give one a `deadline` or `role: critical`"
         )
+    if (pause := node.ground.memory.pause) and pause != RELEASED:
+        raise Error(f"rtaffinity is paused: {pause}", "start the daemon and run `rtaffinity resume`")
     for fault in node.view.faults():
         raise fault
     if not job.among(node.present()).goals:
         raise InputError(f"{node.config.place}: no critical task can be moved: {node.view.remarks()[0]}")
     idle_problem(node.view, node.ground.placer)
+    if breach := node.held and find_breach(node.held, node.view, node.present()):
+        node.note(Decision("search", breach))
     with _deferring_signals() as caught, node:
-        return _drive(node, persist(node, job, progress, improve), on_tick, caught)
+        return _drive(node, persist(node, job, progress, improve, bool(breach)), on_tick, caught)
 
 
 def _drive(node: Node, steps: Steps[T], on_tick: Callable[[], None], caught: list[int]) -> T:

@@ -6,12 +6,13 @@ The first is the truth while it exists, so a read-only or full state directory l
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from rtaffinity.fleet.imported import Imported
 from rtaffinity.model.experience import Experience
 from rtaffinity.model.load import Load
 from rtaffinity.model.problem import Assignment, Placement
@@ -19,6 +20,7 @@ from rtaffinity.policy import Policy
 
 FORMAT = 1
 T = TypeVar("T")
+_DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Held:
     experience_id: int | None = None
     unverified: Miss | None = None
     """The miss that it is meant to cure, until it has held under that load."""
+    source: str | None = None
+    """The digest of the policy file that prescribed it, if no search found it."""
 
     @classmethod
     def of(cls, experience: Experience) -> "Held":
@@ -57,11 +61,26 @@ class Held:
         hardware, placement = experience.scenario.hardware, problem.placement(assignment)
         return cls(assignment, placement, hardware, widths, experience.policy, experience.met, experience.id)
 
+    def among(self, tasks: Set[str]) -> "Held":
+        """Without the other tasks, and so without the policy, which speaks of them."""
+        if self.placement.keys() <= tasks:
+            return self
+
+        def kept(by_task: Mapping[str, T]) -> dict[str, T]:
+            return {task: value for task, value in by_task.items() if task in tasks}
+
+        return Held(
+            kept(self.assignment), kept(self.placement), self.hardware, kept(self.widths), met=self.met
+        )
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"placement": {task: sorted(cpus) for task, cpus in self.placement.items()}}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Held":
+        assignment, placement = data["assignment"], data["placement"]
+        if assignment.keys() != placement.keys() or any(assignment[t] not in placement[t] for t in placement):
+            raise ValueError("its assignment and its placement disagree")
         return cls(
             {task: int(cpu) for task, cpu in data["assignment"].items()},
             {task: frozenset(map(int, cpus)) for task, cpus in data["placement"].items()},
@@ -71,6 +90,7 @@ class Held:
             bool(data["met"]),
             data["experience_id"],
             data["unverified"] and Miss.from_dict(data["unverified"]),
+            data.get("source"),
         )
 
 
@@ -91,7 +111,9 @@ def describe_policy(held: Held | None) -> dict[str, Any]:
 class Memory:
     def __init__(self, run_dir: Path, state_dir: Path, warn: Callable[[str], None]) -> None:
         self._run_dir, self._state_dir, self._warn = run_dir, state_dir, warn
-        self._unsaved: dict[str, str] = {}
+        self.imported = Imported(state_dir)
+        self._unsaved: dict[str, object] = {}
+        self._unwritable: set[Path] = set()
         self.held = self._read("held", Held.from_dict)
         self.miss = self._read("miss", Miss.from_dict)
         # A pause that cannot be read is still a pause.
@@ -110,47 +132,77 @@ class Memory:
         self.pause = reason
         self._write("pause", {"reason": reason} if reason else None)
 
+    def forget_import(self) -> None:
+        try:
+            self.imported.forget()
+        except OSError as error:
+            self._warn(f"cannot remove the imported policy {error.filename}: {error.strerror}")
+
     def flush(self) -> None:
-        while self._unsaved:
-            self._replace(self._state_dir, *self._unsaved.popitem())
+        """Bring the state directory up to date. What cannot be written is tried again next time."""
+        for name, value in list(self._unsaved.items()):
+            if self._replace(self._state_dir, name, value):
+                del self._unsaved[name]
+            elif value is None:
+                with suppress(OSError):  # A full disk must not bring back what was released.
+                    (self._state_dir / f"{name}.json").unlink()
 
     def _read(self, name: str, parse: Callable[[Any], T], if_damaged: T | None = None) -> T | None:
         fallback = None
-        for path in (self._run_dir / f"{name}.json", self._state_dir / f"{name}.json"):
+        for folder in (self._run_dir, self._state_dir):
+            path = folder / f"{name}.json"
             try:
                 data = json.loads(path.read_bytes())
                 if data["format"] != FORMAT:
                     raise ValueError(f"its format is {data['format']!r}, and this release reads {FORMAT}")
-                return None if data[name] is None else parse(data[name])
+                note = None if data[name] is None else parse(data[name])
             except (FileNotFoundError, NotADirectoryError):
                 continue
-            except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            except _DAMAGE as error:
                 self._warn(f"{path} is ignored, as it is damaged or cannot be read: {error}")
                 fallback = if_damaged
+            else:
+                if folder is self._run_dir:  # Its writer may have died before it made the copy.
+                    self._unsaved[name] = data[name]
+                return note
         return fallback
 
     def _write(self, name: str, value: object, soon: bool = True) -> None:
-        text = self._unsaved[name] = json.dumps({"format": FORMAT, name: value}, indent=1)
-        if not self._replace(self._run_dir, name, text):
+        self._unsaved[name] = value
+        if not self._replace(self._run_dir, name, value):
             with suppress(OSError):  # An old copy would hide the state directory's.
                 (self._run_dir / f"{name}.json").unlink()
             soon = True
         if soon:
             self.flush()
 
-    def _replace(self, folder: Path, name: str, text: str) -> bool:
-        path, draft = folder / f"{name}.json", folder / f".{name}.json"
+    def _replace(self, folder: Path, name: str, value: object) -> bool:
+        path, text = folder / f"{name}.json", json.dumps({"format": FORMAT, name: value}, indent=1)
         with suppress(OSError, ValueError):
             if path.read_text() == text:
                 return True
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with draft.open("w") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
+            _write_durably(path, text)
         except OSError as error:
-            self._warn(f"cannot write {path}: {error.strerror}")
+            if path not in self._unwritable:
+                self._warn(f"cannot write {path}: {error.strerror}")
+            self._unwritable.add(path)
             return False
+        self._unwritable.discard(path)
         return True
+
+
+def _write_durably(path: Path, text: str) -> None:
+    """These machines are switched off at the mains, so the rename is synced as well as the text."""
+    draft = path.with_name(f".{path.name}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with draft.open("w") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)

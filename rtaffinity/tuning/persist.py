@@ -10,11 +10,13 @@ ATTEMPTS = 8
 _FINAL = (Cause.GATE, Cause.BUDGET, Cause.RIVAL)
 
 
-def persist(plant: Plant, job: Job, progress: Progress, improve: bool = False) -> Steps[Result]:
+def persist(
+    plant: Plant, job: Job, progress: Progress, improve: bool = False, must_move: bool = False
+) -> Steps[Result]:
     """Each attempt starts from the baseline, and keeps the trials that the upset did not void."""
     measured = job.goals.keys() & plant.present()
     for attempt in range(1, ATTEMPTS + 1):
-        result = yield from search(plant, job, progress, improve)
+        result = yield from search(plant, job, progress, improve, must_move)
         if not result.upset or result.upset.cause in _FINAL or measured - plant.present():
             break
         if attempt < ATTEMPTS:

@@ -33,6 +33,7 @@ class Rig:
         self._streaming = job.goals.keys() - job.tested.keys()
         self._now_s = 0.0
         self._over_ceiling_s = -float("inf")
+        self._lingers = False
         self._usual_gap_s = dict.fromkeys(job.goals, 0.0)
         self._samples: list[LoadSample] = []
         self.usual: LoadSample | None = None
@@ -55,11 +56,14 @@ class Rig:
         return tick
 
     def wait_for(self, future: Future[T]) -> Steps[T]:
-        """Between trials. The last one, which failed, is undone if the next is slow to come."""
+        """Between trials. The last one is undone if the next is slow to come, and is bound by the limits."""
         undo_at_s = self._now_s + LINGER_S
         while not future.done():
-            if (yield from self.tick()).now_s >= undo_at_s:
-                self._plant.revert()
+            tick = yield from self.tick()
+            if self._lingers:
+                self._spend_misses(tick)
+            if tick.now_s >= undo_at_s or tick.now_s == self._over_ceiling_s:
+                self._revert()
         return future.result()
 
     def look(self) -> Steps[LoadSample]:
@@ -71,7 +75,7 @@ class Rig:
 
     def baseline(self, plan: Plan) -> Steps[Measurement]:
         """Measure the placement that the search found in force."""
-        self._plant.revert()
+        self._revert()
         window = yield from self._open(plan, None)
         measurement = None
         while measurement is None:
@@ -88,6 +92,7 @@ class Rig:
         # Samples from before the move may still arrive. A high one is this trial's only if none came before.
         grace_s = WARM_UP_S if self._over_ceiling_s > self._now_s - 2 else 0
         self._plant.apply(problem.placement(assignment))
+        self._lingers = True
         window = Window(self._job.goals, plan, self._now_s)
         try:
             window = yield from self._open(plan, assignment)
@@ -110,14 +115,23 @@ class Rig:
                 self._progress.suspects.append(assignment)
                 raise
             harm = f"for the second time under this placement, {interruption}"
-        self._plant.revert()
+        self._revert()
         yield from self._pause(2 * WARM_UP_S)
         return Measurement(assignment, Ending.HARMFUL, window.tallies, harm)
 
     def glance(self, problem: Problem, assignment: Assignment) -> Steps[str | None]:
         """Try a placement that was confirmed before, only to see gross harm. Returns that harm."""
-        measurement = yield from self.trial(problem, assignment, Plan(GLANCE_S, is_eager=False))
+        try:
+            measurement = yield from self.trial(problem, assignment, Plan(GLANCE_S, is_eager=False))
+        except Interrupted as interruption:
+            if interruption.upset.cause is not Cause.BUDGET:
+                raise
+            return str(interruption)
         return str(measurement) if measurement.ending in (Ending.HARMFUL, Ending.DROPPED) else None
+
+    def _revert(self) -> None:
+        self._lingers = False
+        self._plant.revert()
 
     def _open(self, plan: Plan, assignment: Assignment | None, tests: bool = True) -> Steps[Window]:
         if tests:
