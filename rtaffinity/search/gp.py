@@ -25,9 +25,8 @@ class SmalGp:
         for experience in nearest_first(context)[:1]:
             self._inherited = carried_winner(experience, context.space)
             # From a scenario of another size, the surrogate's choice is the better translation.
-            self._try_inherited = not experience.trials or _alike(
-                experience.scenario.problem, context.problem
-            )
+            alike = _alike(experience.scenario.problem, context.problem)
+            self._try_inherited = alike or not experience.trials
 
     def choose(self, history: History) -> Row | None:
         context = self._context
@@ -45,7 +44,7 @@ class SmalGp:
         return pool.rows[0] if len(pool.rows) else None
 
     def _explore(self, pool: Pool, best_tried: Rows, batch: int) -> None:
-        """Vary the likeliest rows, and also each sample's favourite, which keeps rival explanations in view."""
+        """Vary the likeliest rows, and each sample's favourite, to keep rival explanations in view."""
         rng, candidates, half = self._context.rng, self._candidates, batch // 2
         pool.add(np.vstack([self._inherited, candidates.structured(2 * batch)]))
         if len(best_tried):

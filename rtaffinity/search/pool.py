@@ -14,7 +14,7 @@ NEAR = 0.05  # Where the deadline is out of reach, this near to the best is good
 GAIN = 0.1  # provided that it beats the best trial by this much.
 
 OTHER_SLACK = 0.05
-"""The weight of a sample in which the deadline is loose or just out of reach, against one where it is demanding."""
+"""The weight of a sample in which the deadline is loose or just out of reach; a demanding one has 1."""
 OPTIMISM = 0.5
 """In standard deviations: the best of many placements is likely to have luck on its side."""
 KEPT = 48

@@ -156,7 +156,7 @@ class Surrogate:
         return np.random.default_rng(0).standard_normal((len(like), 1, 1))
 
     def _estimates(self, samples_us: Doubles) -> dict[str, Estimate]:
-        measured = ~np.isnan(self.evidence.values).all(axis=0)
+        measured = np.isfinite(self.evidence.values).sum(axis=0)
         names = [self.problem.tasks[at].name for at in self.evidence.tasks]
         return {name: Estimate.of(samples_us[:, at]) for at, name in enumerate(names) if measured[at]}
 

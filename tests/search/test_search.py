@@ -1,10 +1,16 @@
 import math
+import re
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from rtaffinity import Search
 from rtaffinity.errors import InputError
+from rtaffinity.model.experience import Experience, Neighbour, Scenario
+from rtaffinity.model.relations import Relation
 from rtaffinity.model.strategy import Strategy
+from rtaffinity.model.trial import Trial
 from rtaffinity.policy import covers
 from tests.search.problems import allowed, constrained, problem
 
@@ -124,3 +130,27 @@ def test_the_policy_explains_the_trials_of_any_strategy(strategy):
     policy = search.policy({"c0": 1, "b0": 1})
     for trial in search.trials:
         assert covers(policy, given, trial.assignment) == (trial.latency_us["c0"] == 80)
+
+
+def test_a_big_tight_problem_with_everything_in_it_is_searched_soundly():
+    rng, names = np.random.default_rng(0), [f"b{at}" for at in range(12)]
+    each = {name: {"load": 0.5, "width": 2} for name in names[2:]} | {"b0": {"kind": "irq"}}
+    each |= {"c1": {"after": ["c0"], "interrupts": [3]}, "c2": {"deadline_us": None}}
+    given = problem(12, 3, 12, each=each, apart=[names], together=[["c0", "b1"]])
+    knowledge = [Relation(f"known{arity}", rng.random([12] * arity) < 0.5, "") for arity in (1, 2, 3)]
+    other = problem(2)
+    past = [
+        Neighbour(distance, Experience(Scenario(other, {}, {}), trials, assignment={"c0": 0, "b0": 1}))
+        for distance, trials in ((1, ()), (2, (Trial({"c0": 0, "b0": 1}, {"c0": 90.0}),)))
+    ]
+    search = Search(given, past=past, knowledge=knowledge)
+    for _ in range(6):
+        search.tell(search.ask(), {name: rng.uniform(60, 120) for name in ("c0", "c1", "c2")})
+    assert all(given.allows(trial.assignment) for trial in search.trials)
+    assert len({tuple(trial.assignment.values()) for trial in search.trials}) == 6
+
+
+def test_the_manuals_example_finds_a_good_placement(capsys):
+    page = (Path(__file__).parents[2] / "docs" / "search.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
+    assert re.match(r"\{'control': [123], 'logger': 0\} A placement is good", capsys.readouterr().out)
