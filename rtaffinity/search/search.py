@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, SupportsFloat
 
 import numpy as np
 
+from rtaffinity.chains import suggest_assignments
 from rtaffinity.errors import InputError
 from rtaffinity.model.experience import Neighbour
 from rtaffinity.model.problem import Assignment, Problem
@@ -44,6 +45,7 @@ class Search:
         self._trials: list[Trial] = []
         self._taken: set[bytes] = set()
         self._suggested: deque[Row] = deque()
+        self._planned = False
 
     @property
     def trials(self) -> tuple[Trial, ...]:
@@ -91,10 +93,20 @@ class Search:
         chance = self.surrogate().chance
         return learn_policy(self.problem, self.trials, chance, self._context.knowledge, accepted, self._seed)
 
+    def _suggest_plan(self) -> None:
+        """Once, queue what a model of the chains in `after` finds best."""
+        if not self._planned:
+            self._planned = True
+            run_us = {task.name: task.run_us for task in self.problem.tasks if task.run_us is not None}
+            self._suggested.extend(map(self.space.row, suggest_assignments(self.problem, run_us)))
+
     def _next_row(self) -> Row | None:
+        if not self._context.past:
+            self._suggest_plan()
         while self._suggested:
             if self._is_open(row := self._suggested.popleft()):
                 return row
+        self._suggest_plan()  # Stored scenarios were measured, so the choice that they inform goes first.
         fallback = self.space.fresh(self._taken, self._context.rng)
         if fallback is None:
             return None
