@@ -1,15 +1,29 @@
 """`rtaffinity demo`."""
 
 import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
+from rtaffinity.cli.archive import open_archive
 from rtaffinity.cli.output import json_option, say
+from rtaffinity.errors import Error
+
+if TYPE_CHECKING:
+    from rtaffinity.explain.subject import Subject
 
 
 @click.command("demo")
+@click.option(
+    "--report",
+    "report_path",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    metavar="FILE",
+    help="Also write the search as an HTML page.",
+)
 @json_option
-def command(as_json: bool) -> None:
+def command(report_path: Path | None, as_json: bool) -> None:
     """Tune a built-in workload, compare it with the default scheduler, and clean up.
 
     A 1 kHz real-time echo shares a virtual network link with bursts of bulk traffic. It takes about
@@ -19,6 +33,8 @@ def command(as_json: bool) -> None:
     from rtaffinity.cli.tuning import Tuned
     from rtaffinity.demo.workload import workload
 
+    if report_path and not report_path.parent.is_dir():
+        raise click.BadParameter(f"there is no folder {report_path.parent}", param_hint="--report")
     with workload() as running:
         say("control answers 1,000 requests a second, and bulk takes in bursts of large frames.", err=True)
         say(f"Their packets arrive on CPU {running.interrupted_cpu}. Both start unpinned.", err=True)
@@ -31,5 +47,18 @@ def command(as_json: bool) -> None:
             netns_pid=running.netns_pid,
             masks_only=running.masks_only,
         )
+        is_stored = tuned.result.experience and tuned.result.experience.id
+        subject = open_archive(running.run_dir, running.state_dir).find() if is_stored else None
     tuned.show(as_json)
+    if report_path:
+        _write_report(subject, report_path)
     sys.exit(tuned.exit_status)
+
+
+def _write_report(subject: "Subject | None", path: Path) -> None:
+    from rtaffinity.report.page import Report
+
+    if subject is None:
+        raise Error("no report was written, as the search stored no result")
+    Report(subject).write(path)
+    say(f"\nThe report is in {path}.", err=True)

@@ -1,0 +1,156 @@
+"""How two policies differ: in their relations, in the placements that they cover, and in their scenarios."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from rtaffinity.errors import InputError
+from rtaffinity.explain.scenarios import Difference, differences
+from rtaffinity.explain.subject import Condition, Subject
+from rtaffinity.model.list_relations import Tally
+from rtaffinity.model.relations import Table
+from rtaffinity.policy.evaluation import Evaluator
+from rtaffinity.policy.rules import Body, Literal, Term
+from rtaffinity.policy.wandering import satisfy, wander
+from rtaffinity.search.space import Rows
+
+WALKERS = 200
+STEPS = 45
+
+
+@dataclass(frozen=True)
+class Contradiction:
+    a: Condition
+    b: Condition
+    decisive: bool
+    """Every clause of each policy asks for its side, so no placement satisfies both."""
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """Of the placements that one policy covers in its own scenario, how many the other covers too."""
+
+    covered: int
+    shared: int
+    exact: bool
+    """Otherwise the counts are of a sample."""
+    accepted_too: bool | None
+    """Whether the other covers the placement that this one accepted."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    common: list[Condition]
+    only_a: list[Condition]
+    only_b: list[Condition]
+    contradictions: list[Contradiction]
+    overlap_a: Overlap | None
+    overlap_b: Overlap | None
+    """None if a policy has no rule, or the other's speaks of tasks that this scenario lacks."""
+    scenario: list[Difference]
+
+
+def compare(a: Subject, b: Subject) -> Comparison:
+    """Raises InputError if a rule cannot be evaluated. A search that left no rule still has a scenario."""
+    ours, theirs = (_conditions(subject) for subject in (a, b))
+    return Comparison(
+        [condition for key, condition in ours.items() if key in theirs],
+        [condition for key, condition in ours.items() if key not in theirs],
+        [condition for key, condition in theirs.items() if key not in ours],
+        list(_contradictions(a, b)),
+        _overlap(a, b),
+        _overlap(b, a),
+        list(differences(a.experience.scenario, b.experience.scenario)),
+    )
+
+
+def _literals(subject: Subject) -> list[Literal]:
+    bodies = subject.clauses() if subject.experience.policy else []
+    return list(dict.fromkeys(literal for body in bodies for literal in body))
+
+
+def _conditions(subject: Subject) -> dict[object, Condition]:
+    """By a key that is the same for `shares_lp(A, B)` and `shares_lp(B, A)`."""
+
+    def key(literal: Literal) -> object:
+        table = subject.evaluator.known[literal.relation].table
+        is_symmetric = literal.tally is None and np.array_equal(table, table.T)
+        return (literal.relation, frozenset(literal.terms), literal.negated) if is_symmetric else literal
+
+    return {key(literal): subject.condition(literal) for literal in _literals(subject)}
+
+
+def _contradictions(a: Subject, b: Subject) -> Iterator[Contradiction]:
+    """A literal that both policies use is no point of dispute."""
+    ours, theirs = _literals(a), _literals(b)
+    for one, other in product(ours, theirs):
+        if one in theirs or other in ours:
+            continue
+        if {_exclude(one, other, subject.evaluator) for subject in (a, b)} - {None} == {True}:
+            decisive = all(one in body for body in a.bodies) and all(other in body for body in b.bodies)
+            yield Contradiction(a.condition(one), b.condition(other), decisive)
+
+
+def _exclude(one: Literal, other: Literal, evaluator: Evaluator) -> bool | None:
+    """Whether they cannot both hold on a host. None if one of them never holds there in any case."""
+    if one.tally and (one.relation, one.terms, one.tally) == (other.relation, other.terms, other.tally):
+        return any(x.most is not None and x.most < y.least for x, y in ((one, other), (other, one)))
+    ours, theirs = _claim(one, evaluator), _claim(other, evaluator)
+    if not ours or not theirs or not ours.table.any() or not theirs.table.any():
+        return None
+    table = {theirs.terms[::-1]: theirs.table.T, theirs.terms: theirs.table}.get(ours.terms)
+    if table is None or table.shape != ours.table.shape or not (ours.of_all or theirs.of_all):
+        return False
+    return not (ours.table & table).any()
+
+
+@dataclass(frozen=True)
+class _Claim:
+    """The table holds of all the tasks that the terms stand for, or of some."""
+
+    terms: tuple[Term, ...]
+    table: Table
+    of_all: bool
+
+
+def _claim(literal: Literal, evaluator: Evaluator) -> _Claim | None:
+    if literal.relation not in evaluator.known:
+        return None
+    table = evaluator.known[literal.relation].table
+    if literal.tally is None:
+        for axis, term in enumerate(literal.terms):
+            if isinstance(term, int):
+                table = table.compress([cpu.id == term for cpu in evaluator.problem.cpus], axis)
+        return _Claim(literal.terms, table != literal.negated, of_all=True)
+    if literal.most == 0 and literal.tally is not Tally.MIN:
+        return _Claim(literal.terms, ~table, of_all=True)
+    return _Claim(literal.terms, table, of_all=False) if literal.least else None
+
+
+def _overlap(home: Subject, guest: Subject) -> Overlap | None:
+    if not home.bodies or not guest.experience.policy:
+        return None
+    try:
+        bodies = home.evaluator.bodies(guest.experience.policy)
+    except InputError:
+        return None
+    space, accepted = home.space, home.experience.assignment or {}
+    if (rows := space.listed) is None:
+        rows = np.vstack([_sample(home, body) for body in home.bodies])
+    rows = rows[home.evaluator.on(rows).any(home.bodies)]
+    is_whole = len(accepted) == len(home.problem.tasks)
+    accepted_too = bool(home.evaluator.on(space.rows([accepted])).any(bodies)[0]) if is_whole else None
+    shared = int(home.evaluator.on(rows).any(bodies).sum())
+    return Overlap(len(rows), shared, space.listed is not None, accepted_too)
+
+
+def _sample(subject: Subject, body: Body) -> Rows:
+    space, rng = subject.space, np.random.default_rng(0)
+    focus = subject.focus or {}
+    starts = space.rows([focus]) if len(focus) == len(subject.problem.tasks) else space.sample(1, rng)
+    seed = satisfy(space, subject.evaluator, body, starts[0], rng) if len(starts) else None
+    if seed is None:
+        return space.rows([])
+    return wander(space, subject.evaluator, body, np.tile(seed, (WALKERS, 1)), STEPS, rng)

@@ -1,0 +1,202 @@
+"""What it costs to break each relation: the surrogate's contrast between two placements a step apart."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rtaffinity.explain.nearby import nearby
+from rtaffinity.explain.subject import Subject
+from rtaffinity.explain.trials import is_measured
+from rtaffinity.model.problem import Assignment
+from rtaffinity.policy.language import Language
+from rtaffinity.policy.rules import Body, Literal
+from rtaffinity.policy.wandering import satisfy
+from rtaffinity.search.space import Row
+
+MAX_OF_RULE = 24
+MAX_OTHERS = 5
+MAX_OTHERS_WEIGHED = 16
+MAX_EXAMPLES = 7
+MAX_MOVED = 2  # Tasks in which a trial may differ and still count as one step away.
+SLIGHT = 0.05  # Of the task's latency. Two windows of one placement differ by more.
+
+
+class Certainty(StrEnum):
+    CLEAR = "clear"
+    ROUGH = "rough"
+    SLIGHT = "slight"
+    GAIN = "gain"
+    UNCLEAR = "unclear"
+    TANGLED = "tangled"
+    UNTESTED = "untested"
+    FIXED = "fixed"
+
+    @property
+    def words(self) -> str:
+        return {
+            Certainty.CLEAR: "clear",
+            Certainty.ROUGH: "rough: every trial that broke it was cut short",
+            Certainty.SLIGHT: "too small to matter",
+            Certainty.GAIN: "breaking it seems to help",
+            Certainty.UNCLEAR: "the trials cannot tell: it may cost nothing",
+            Certainty.TANGLED: "the trials cannot tell: it never changed by itself",
+            Certainty.UNTESTED: "the trials cannot tell: it was never varied",
+            Certainty.FIXED: "no allowed placement nearby breaks it",
+        }[self]
+
+
+@dataclass(frozen=True)
+class Cost:
+    """How much higher the tail of `task`, the one worst hit, is expected to be after the `moves`."""
+
+    literal: str
+    phrase: str
+    in_rule: bool
+    certainty: Certainty
+    broken_in_trials: int
+    task: str | None = None
+    cost_us: float | None = None
+    low_us: float | None = None
+    high_us: float | None = None
+    """The range holds the truth nine times in ten, if the model is right."""
+    start: Assignment | None = None
+    """Where the moves start, if not at the accepted placement."""
+    moves: Assignment | None = None
+    measured_us: tuple[float, float] | None = None
+    """The task's tail before and after the moves, if trials measured both."""
+
+    @property
+    def is_known(self) -> bool:
+        return self.certainty in (Certainty.CLEAR, Certainty.ROUGH, Certainty.SLIGHT, Certainty.GAIN)
+
+
+def costs(subject: Subject) -> list[Cost]:
+    """Those of the rule's literals, then the largest among other relations that the trials varied."""
+    if not subject.focus or not any(trial.latency_us for trial in subject.experience.trials):
+        return []
+    focus = subject.space.row(subject.focus)
+    general = Language(subject.evaluator, subject.knowledge).general
+    here = _Standpoint(subject, focus, general)
+    found: dict[Literal, Cost] = {}
+    for body in sorted(subject.bodies, key=lambda body: not here.satisfies(body)):
+        fresh = [literal for literal in body if literal not in found][: MAX_OF_RULE - len(found)]
+        start = _satisfying(subject, body, focus) if fresh else None
+        if start is not None:
+            standpoint = here if start is focus else _Standpoint(subject, start, general)
+            found |= {literal: standpoint.cost(literal, body) for literal in fresh}
+    others: list[Cost] = []
+    for cost in sorted(here.other_costs(list(found)), key=lambda cost: -(cost.cost_us or 0)):
+        # One move may break several relations, and has one cost.
+        if cost.is_known and all(cost.moves != shown.moves for shown in (*found.values(), *others)):
+            others.append(cost)
+    return [*found.values(), *others[:MAX_OTHERS]]
+
+
+def _satisfying(subject: Subject, body: Body, focus: Row) -> Row | None:
+    space, evaluator = subject.space, subject.evaluator
+    if evaluator.on(focus[None]).all(body)[0]:
+        return focus
+    known = space.rows(trial.assignment for trial in subject.experience.trials)
+    known = known if space.listed is None else np.vstack([known, space.listed])
+    covered = known[evaluator.on(known).all(body)]
+    return covered[0] if len(covered) else satisfy(space, evaluator, body, focus, np.random.default_rng(0))
+
+
+class _Standpoint:
+    """One placement, and the steps that lead away from it."""
+
+    def __init__(self, subject: Subject, start: Row, general: list[Literal]) -> None:
+        self._subject, self._start = subject, start
+        evaluator, trials = subject.evaluator, subject.experience.trials
+        terms = [term for body in subject.bodies for literal in body for term in literal.terms]
+        named = [evaluator.columns[term][0] for term in terms if isinstance(term, str)]
+        self._told = subject.space.rows(trial.assignment for trial in trials)
+        self._rows = np.vstack([self._told, nearby(subject.space, start, named)])
+        self._truth, self._at_start = evaluator.on(self._rows), evaluator.on(start[None])
+        self._measured = np.array([is_measured(trial) for trial in trials], dtype=np.bool_)
+        self._general = [literal for literal in general if self.satisfies((literal,))]
+        self._side_effects = (~self._truth.each(self._general)).sum(axis=0)
+        self._moved = (self._rows != start).sum(axis=1)
+        self._latency_us = subject.surrogate.latency(start[None])
+
+    def satisfies(self, body: Body) -> bool:
+        return bool(self._at_start.all(body)[0])
+
+    def other_costs(self, shown: list[Literal]) -> Iterator[Cost]:
+        """Of the literals that hold here and that the trials tested, less those that say the same."""
+        seen = {self._truth.of(literal).tobytes() for literal in shown}
+        kept = tuple(literal for literal in shown if self.satisfies((literal,)))
+        limit = len(seen) + MAX_OTHERS_WEIGHED
+        for literal in self._general:
+            holds = self._truth.of(literal)
+            if len(seen) < limit and holds.tobytes() not in seen and not self._doubt(literal, kept):
+                seen.add(holds.tobytes())
+                yield self.cost(literal, kept)
+
+    def cost(self, literal: Literal, kept: Body) -> Cost:
+        """Of breaking the literal, and as little else of `kept` as can be."""
+        subject, condition = self._subject, self._subject.condition(literal)
+        broken = ~self._truth.of(literal)
+        in_trials = broken[: len(self._measured)]
+        facts = condition.literal, condition.phrase, literal in kept
+        if not broken.any() or not self._latency_us:
+            return Cost(*facts, Certainty.UNTESTED if broken.any() else Certainty.FIXED, int(in_trials.sum()))
+        rows = self._rows[self._smallest_steps(np.flatnonzero(broken), kept)]
+        estimates = subject.surrogate.contrast(rows, np.tile(self._start, (len(rows), 1)))
+        worst_us = np.max([estimate.median_us for estimate in estimates.values()], axis=0)
+        typical = worst_us.argsort()[len(rows) // 2]
+        task = max(estimates, key=lambda name: estimates[name].median_us[typical])
+        hit = estimates[task]
+        cost_us, low_us, high_us = (float(us[typical]) for us in (hit.median_us, hit.low_us, hit.high_us))
+        start, end = map(subject.space.assignment, (self._start, rows[typical]))
+        before_us, after_us = (self._measured_us(assignment, task) for assignment in (start, end))
+        return Cost(
+            *facts,
+            self._doubt(literal, kept) or self._certainty(in_trials, low_us, high_us, task),
+            int(in_trials.sum()),
+            task,
+            cost_us,
+            low_us,
+            high_us,
+            start=None if start == subject.focus else start,
+            moves={name: cpu for name, cpu in end.items() if cpu != start[name]},
+            measured_us=(before_us, after_us) if before_us and after_us else None,
+        )
+
+    def _measured_us(self, assignment: Assignment, task: str) -> float | None:
+        trials = filter(is_measured, reversed(self._subject.experience.trials))
+        return next((trial.latency_us.get(task) for trial in trials if trial.assignment == assignment), None)
+
+    def _smallest_steps(self, steps: NDArray[np.intp], kept: Body) -> NDArray[np.intp]:
+        untried = np.arange(len(self._rows)) >= len(self._measured)
+        also_broken = (~self._truth.each(kept)).sum(axis=0)
+        # A trial on a large host may differ in most tasks, and then it isolates no relation.
+        is_leap = ~untried & (self._moved > MAX_MOVED)
+        for drawback in (is_leap, also_broken, self._moved, untried, self._side_effects):
+            steps = steps[drawback[steps] == drawback[steps].min()]
+        return steps[:: 1 + (len(steps) - 1) // MAX_EXAMPLES]
+
+    def _doubt(self, literal: Literal, kept: Body) -> Certainty | None:
+        """The model blames something for every slow trial. To be believed it needs two that differ in this."""
+        truth = self._subject.evaluator.on(self._told)
+        holds = truth.of(literal)
+        if holds.all() or not holds.any():
+            return Certainty.UNTESTED
+        if literal in kept:
+            traits, slack = truth.each([other for other in kept if other != literal]).T, 0
+        else:
+            traits, slack = self._told, 1
+        unlike = (traits[holds, None] != traits[~holds]).sum(axis=2)
+        return Certainty.TANGLED if unlike.min() > slack else None
+
+    def _certainty(self, broken: NDArray[np.bool_], low_us: float, high_us: float, task: str) -> Certainty:
+        if max(-low_us, high_us) < SLIGHT * self._latency_us[task].median_us[0]:
+            return Certainty.SLIGHT
+        if low_us <= 0 <= high_us:
+            return Certainty.UNCLEAR
+        if not self._measured[broken].any():
+            return Certainty.ROUGH
+        return Certainty.CLEAR if low_us > 0 else Certainty.GAIN

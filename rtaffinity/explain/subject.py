@@ -1,0 +1,149 @@
+"""The policy that is being explained, with all that is known of it."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+
+from rtaffinity.errors import Error, InputError
+from rtaffinity.model.experience import Experience
+from rtaffinity.model.problem import Assignment, Placement, Problem
+from rtaffinity.model.relations import Relation
+from rtaffinity.model.trial import Trial
+from rtaffinity.policy.evaluation import Evaluator
+from rtaffinity.policy.outcomes import badness
+from rtaffinity.policy.rules import Body, Group, Literal, literal_text, terms_of, variables
+from rtaffinity.policy.words import phrase
+from rtaffinity.search import Search
+from rtaffinity.search.space import Space
+from rtaffinity.search.surrogate import Surrogate
+
+
+class Outcome(StrEnum):
+    MET = "met"
+    BEST = "best"
+    """There is no deadline."""
+    UNMET = "unmet"
+    UNKNOWN = "unknown"
+    """No search on this machine is on record."""
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A literal as it is shown."""
+
+    literal: str
+    phrase: str
+
+
+@dataclass(frozen=True)
+class Subject:
+    experience: Experience
+    """If its id is None it is not from the database, and its problem is this machine as it is now."""
+    is_held: bool = False
+    held_placement: Placement | None = None
+    knowledge: tuple[Relation, ...] = ()
+    knows_tasks: bool = True
+    """Whether the problem has the tasks' roles and their interrupts, and not just their names."""
+    origin: str = "from a search"
+
+    @property
+    def problem(self) -> Problem:
+        return self.experience.scenario.problem
+
+    @property
+    def name(self) -> str:
+        return "the held policy" if self.experience.id is None else f"policy {self.experience.id}"
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.experience.id is None:
+            return Outcome.UNKNOWN
+        if not self.experience.met:
+            return Outcome.UNMET
+        return Outcome.MET if any(task.deadline_us for task in self.problem.tasks) else Outcome.BEST
+
+    @property
+    def headline(self) -> str:
+        moved = self.experience.assignment is not None
+        return {
+            (Outcome.MET, True): "Every deadline is met",
+            (Outcome.MET, False): "Every deadline was met already, and nothing was changed",
+            (Outcome.BEST, True): "The lowest tail that was found",
+            (Outcome.BEST, False): "No placement was clearly better, so nothing was changed",
+            (Outcome.UNMET, True): "No placement met every deadline; this is the best that was found",
+            (Outcome.UNMET, False): "No placement met every deadline, and nothing was changed",
+        }.get((self.outcome, moved), "No trial of this policy is on record here")
+
+    @cached_property
+    def focus(self) -> Assignment | None:
+        """The accepted assignment or, if the search accepted none, its best trial."""
+
+        def rank(trial: Trial) -> tuple[bool, bool, float]:
+            return trial.starved, trial.cut_short, badness(self.problem, trial)
+
+        best = min(self.experience.trials, key=rank, default=None)
+        return self.experience.assignment or (best.assignment if best else None)
+
+    @cached_property
+    def placement(self) -> Placement:
+        """The CPUs of each task under `focus`."""
+        return self.held_placement or (self.problem.placement(self.focus) if self.focus else {})
+
+    @cached_property
+    def space(self) -> Space:
+        return Space(self.problem)
+
+    @cached_property
+    def evaluator(self) -> Evaluator:
+        return Evaluator(self.problem, self.knowledge)
+
+    @cached_property
+    def surrogate(self) -> Surrogate:
+        search = Search(self.problem, knowledge=self.knowledge)
+        for trial in self.experience.trials:
+            search.tell(trial.assignment, trial.latency_us, cut_short=trial.cut_short, starved=trial.starved)
+        return search.surrogate()
+
+    def clauses(self) -> list[Body]:
+        """Raises Error if there is no rule, and InputError if it means nothing without the configuration."""
+        if self.experience.policy is None:
+            raise Error(f"{self.name} has no rule", "`rtaffinity explain --list` shows which have one")
+        remedy = "name the configuration that it belongs to with --config"
+        try:
+            bodies = self.evaluator.bodies(self.experience.policy)
+        except InputError as error:
+            cause = error.message.split(": ", 1)[-1]
+            raise InputError(f"cannot evaluate {self.name}: {cause}", remedy) from None
+        if not self.knows_tasks and _rests_on_configuration(bodies):
+            raise InputError(f"cannot evaluate {self.name}: it speaks of tasks' roles or traffic", remedy)
+        return bodies
+
+    @cached_property
+    def bodies(self) -> list[Body]:
+        """The clauses, or none if they cannot be had."""
+        try:
+            return self.clauses()
+        except Error:
+            return []
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why a rule that exists cannot be evaluated."""
+        try:
+            if self.experience.policy:
+                self.clauses()
+        except InputError as error:
+            return str(error)
+        return None
+
+    def condition(self, literal: Literal) -> Condition:
+        return Condition(literal_text(literal, self._variables), phrase(literal, self.evaluator))
+
+    @cached_property
+    def _variables(self) -> dict[str, str]:
+        return variables(self.problem)
+
+
+def _rests_on_configuration(bodies: list[Body]) -> bool:
+    on_traffic = any("_intr_" in literal.relation for body in bodies for literal in body)
+    return on_traffic or any(isinstance(term, Group) for term in terms_of(bodies))

@@ -1,0 +1,50 @@
+"""Axes whose places are percentages, so that a chart fits any width while its text keeps its size."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+MAX_TICKS = 6
+_MARGIN = 1.12
+_MANTISSAS = ((1, 1.2, 1.4, 1.6, 1.8, 2, 2.5, 3, 4, 5, 6, 8), (1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,))
+
+
+@dataclass(frozen=True)
+class LogAxis:
+    low: float
+    high: float
+
+    @classmethod
+    def around(cls, values: Iterable[float | None]) -> "LogAxis":
+        present = [value for value in values if value] or [1.0]
+        return cls(min(present) / _MARGIN, max(present) * _MARGIN)
+
+    def at(self, value: float) -> float:
+        """From 0 at the low end to 100 at the high one."""
+        return round(100 * math.log(max(value, self.low) / self.low) / math.log(self.high / self.low), 2)
+
+    def ticks(self) -> list[float]:
+        """Round values, as many as a phone has room for."""
+        decades = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)))
+        for mantissas in _MANTISSAS:
+            values = (mantissa * 10.0**decade for decade in decades for mantissa in mantissas)
+            ticks = [value for value in values if self.low <= value <= self.high]
+            if len(ticks) <= MAX_TICKS:
+                return ticks
+        return ticks[:: math.ceil(len(ticks) / MAX_TICKS)]
+
+
+@dataclass(frozen=True)
+class LinearAxis:
+    low: float
+    high: float
+
+    @classmethod
+    def around(cls, values: Iterable[float | None]) -> "LinearAxis":
+        """It always holds zero."""
+        present = [0.0, *(value for value in values if value)]
+        margin = 0.03 * (max(present) - min(present)) or 1.0
+        return cls(min(present) - margin, max(present) + margin)
+
+    def at(self, value: float) -> float:
+        return round(100 * (min(max(value, self.low), self.high) - self.low) / (self.high - self.low), 2)
