@@ -1,43 +1,45 @@
-"""The operator's policy file, turned into a placement for this host as it is now."""
+"""The policy that mode enforce holds in place of the database's: the configured one, or the imported."""
 
-from collections.abc import Mapping
-from dataclasses import replace
-from pathlib import Path
-
-from rtaffinity.errors import Error, InputError
-from rtaffinity.load import Usage
-from rtaffinity.node.memory import Held
+from rtaffinity.config.values import Mode
+from rtaffinity.errors import Error
+from rtaffinity.fleet.given import Given, OtherHardware
 from rtaffinity.node.node import Node
-from rtaffinity.node.problem import idle_problem, loaded_problem
-from rtaffinity.policy import choose_assignment, fingerprint, load_policy_file
-from rtaffinity.prolog import read_knowledge
+from rtaffinity.tasks.files import version_of
+from rtaffinity.tuning.plant import Cause, Decision, Upset
 
 
 class GivenPolicy:
-    """Making one reads the file, and raises InputError if it is bad or meant for other hardware."""
+    """Making one raises InputError if the configured file is bad, or cannot be held on this hardware.
 
-    def __init__(self, path: Path, node: Node) -> None:
-        self._path, self._node = path, node
-        problem = idle_problem(node.view, node.ground.placer, absent_too=True)
-        self._knowledge = read_knowledge(node.config.knowledge, problem) if node.config.knowledge else ()
-        self._file = load_policy_file(path, problem, self._knowledge)
-        # Where the interrupts arrive is no part of the hardware: the rule follows them.
-        hardware = {
-            key: value for key, value in self._file.hardware.items() if not key.endswith("interrupts")
-        }
-        here = fingerprint(problem, node.view.host.fingerprint.to_dict())
-        if mismatches := replace(self._file, hardware=hardware).mismatches(here):
-            raise InputError(f"{path}: the policy is for other hardware: {'; '.join(mismatches)}")
+    An imported file is no part of the configuration: a bad one is only reported, and a new one is noticed.
+    """
 
-    def prescribe(self, usage: Mapping[str, Usage]) -> Held:
-        node, policy = self._node, self._file.policy
-        problem = loaded_problem(node.view, node.ground.placer, usage, absent_too=True)
-        is_held = node.held and node.held.policy == policy
-        preferred = node.held.assignment if node.held and is_held else self._file.assignment
-        assignment = choose_assignment(policy, problem, preferred, self._knowledge)
-        if assignment is None:
-            raise Error(f"no allowed placement satisfies the policy in {self._path}")
-        widths = {task.name: task.width for task in problem.tasks}
-        return Held(
-            assignment, problem.placement(assignment), node.view.host.fingerprint.to_dict(), widths, policy
-        )
+    def __init__(self, node: Node) -> None:
+        self._node, config = node, node.config
+        self._imported = node.ground.memory.imported.to_hold
+        self._follows_imports = config.mode is Mode.ENFORCE and not config.policy
+        self._version: object = None
+        self.current: Given | None = None
+        if config.policy and config.mode is Mode.ENFORCE:
+            self.current = self._fitting(Given(config.policy, node.view, node.ground.placer))
+        self.refresh()
+
+    def refresh(self) -> list[Upset]:
+        if not self._follows_imports or (version := version_of(self._imported)) == self._version:
+            return []
+        self._version, self.current, node = version, None, self._node
+        if version is None:
+            return [Upset(Cause.HOST, "the imported policy was removed")]
+        try:
+            self.current = self._fitting(Given(self._imported, node.view, node.ground.placer))
+        except Error as error:
+            node.note(Decision("error", f"the imported policy is not held: {' '.join(str(error).split())}"))
+            return []
+        return [Upset(Cause.HOST, "a policy was imported")]
+
+    def _fitting(self, given: Given) -> Given:
+        if differences := given.differences(nics_too=False):
+            raise OtherHardware(given.path, differences)
+        for difference in given.differences():
+            self._node.note(Decision("warning", f"{given.path} is held, although it differs in {difference}"))
+        return given

@@ -2,10 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 
 from rtaffinity.cpulist import format_cpu_list
-from rtaffinity.errors import InputError
 from rtaffinity.host.wiring import Wiring
 from rtaffinity.model.problem import Cpu
 
@@ -38,25 +37,16 @@ class Fingerprint:
             or "none",
         )
 
-    @classmethod
-    def from_dict(cls, values: Mapping[str, object]) -> "Fingerprint":
-        keys = [field.name for field in fields(cls)]
-        if missing := [key for key in keys if key not in values]:
-            raise InputError(
-                f"the hardware fingerprint lacks {', '.join(missing)}", "export the policy again"
-            )
-        return cls(*(str(values[key]) for key in keys))
-
     def to_dict(self) -> dict[str, str]:
         return asdict(self)
 
-    def differences(self, other: "Fingerprint") -> list[str]:
-        """A line for each, such as `isolated: 4-7 here, none there`, where there is `other`."""
-        theirs = other.to_dict()
+    def differences(self, theirs: Mapping[str, str]) -> list[str]:
+        """A line for each of their keys that differs, such as `isolated: 4-7 here, none there`."""
+        ours = self.to_dict()
         return [
-            f"{key.replace('_', ' ')}: {ours} here, {theirs[key]} there"
-            for key, ours in self.to_dict().items()
-            if ours != theirs[key]
+            f"{key.replace('_', ' ')}: {ours.get(key, 'unknown')} here, {value} there"
+            for key, value in theirs.items()
+            if ours.get(key) != value
         ]
 
 

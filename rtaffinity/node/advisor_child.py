@@ -5,8 +5,10 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from rtaffinity.errors import Error
+from rtaffinity.fleet.starting import first_assignments
 from rtaffinity.model.experience import Experience
 from rtaffinity.model.problem import Assignment
 from rtaffinity.model.trial import Trial
@@ -33,6 +35,19 @@ class Counsel:
         except Error as error:
             self.warnings.append(f"searching with no stored scenario: {error}")
         self._search = Search(problem, brief.strategy, past=past, knowledge=self._knowledge)
+        if brief.start:
+            self._start_from(brief.start)
+
+    def _start_from(self, path: Path) -> None:
+        try:
+            assignments = first_assignments(path, self._search.problem, self._brief.absent, self._knowledge)
+        except Error as error:
+            self.warnings.append(f"searching with no starting point: {error}")
+            return
+        if not assignments:
+            self.warnings.append(f"searching with no starting point: nothing allowed satisfies {path}")
+        for assignment in assignments:
+            self._search.suggest(assignment)
 
     def ask(self) -> Assignment | None:
         return self._search.ask()

@@ -1,6 +1,5 @@
 """The `Plant` of a real machine."""
 
-import socket
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager
@@ -11,11 +10,12 @@ from typing import Self
 
 from rtaffinity.config.values import Config, Mode
 from rtaffinity.errors import Error
+from rtaffinity.fleet.given import Given
 from rtaffinity.host.watcher import HostWatcher
 from rtaffinity.latency.sources import Sources
 from rtaffinity.model.experience import Experience, Scenario
 from rtaffinity.model.members import Members
-from rtaffinity.model.problem import Kind, Placement, Role
+from rtaffinity.model.problem import Kind, Placement, Role, Task
 from rtaffinity.node.advisor import Brief, ChildAdvisor
 from rtaffinity.node.aside import Aside
 from rtaffinity.node.gate import Gate
@@ -41,7 +41,6 @@ class Ground:
     watcher: HostWatcher
     memory: Memory
     note: Callable[[Decision], None]
-    latency_socket: socket.socket | None = None
 
 
 @contextmanager
@@ -52,7 +51,6 @@ def open_ground(
     *,
     netns_pid: int | None = None,
     masks_only: bool = False,
-    latency_socket: socket.socket | None = None,
 ) -> Iterator[Ground]:
     """Takes the lock and undoes what an earlier writer left unfinished."""
     with Placer(run_dir, masks_only) as placer, closing(HostWatcher(netns_pid=netns_pid)) as watcher:
@@ -65,8 +63,9 @@ def open_ground(
             assignment = {task: min(cpus) for task, cpus in accepted.items()}
             widths = {task: len(cpus) for task, cpus in accepted.items()}
             memory.hold(Held(assignment, accepted, watcher.host.fingerprint.to_dict(), widths))
+        memory.flush()
         try:
-            yield Ground(run_dir, state_dir, placer, watcher, memory, note, latency_socket)
+            yield Ground(run_dir, state_dir, placer, watcher, memory, note)
         finally:
             memory.flush()
 
@@ -91,16 +90,16 @@ class Node:
             self._placer.check(self.view.members)
         if config.mode is Mode.TUNE:
             require_prolog()
-        if config.knowledge:
+        if config.policy:
+            Given(config.policy, self.view, self._placer)  # It reads the knowledge too.
+        elif config.knowledge:
             read_knowledge(config.knowledge, idle_problem(self.view, self._placer, absent_too=True))
 
     def __enter__(self) -> Self:
         with ExitStack() as cleanup:
             ground, owners = self.ground, self.view.follower.owners
             self._aside = cleanup.enter_context(closing(Aside()))
-            self.sources = cleanup.enter_context(
-                Sources(self.config.tasks, ground.run_dir, owners, ground.latency_socket)
-            )
+            self.sources = cleanup.enter_context(Sources(self.config.tasks, ground.run_dir, owners))
             self.senses = Senses(self.view, self.sources)
             cleanup.callback(self._gate.close)
             cleanup.callback(self.revert)
@@ -158,9 +157,12 @@ class Node:
         return Scenario(problem, self.view.host.fingerprint.to_dict(), sample.load)
 
     def advisor(self, scenario: Scenario) -> ChildAdvisor:
-        config = self.config
+        config, ground = self.config, self.ground
+        start = ground.memory.imported.starting_point(config)
+        present = {task.name for task in scenario.problem.tasks}
+        absent = tuple(Task(t.name, t.role, kind=t.kind) for t in config.tasks if t.name not in present)
         self._advisor = ChildAdvisor(
-            Brief(scenario, config.strategy, config.knowledge, self.ground.state_dir)
+            Brief(scenario, config.strategy, config.knowledge, ground.state_dir, start, absent)
         )
         return self._advisor
 
@@ -187,17 +189,25 @@ class Node:
     def revert(self) -> None:
         if self._is_trying:
             self._is_trying = False
-            self._placer.revert()
-            self.moved()
+            try:
+                self._placer.revert()
+            finally:
+                self.moved()
+                self.sources.stop_window()  # Its result would pass for that of the accepted placement.
 
     def accept(self, experience: Experience) -> None:
         self.hold(Held.of(experience))
+        self.ground.memory.forget_import()  # What was measured here outranks what was measured elsewhere.
 
     def hold(self, held: Held, soon: bool = True) -> None:
-        """Apply a placement, unless it is the trial in force, and keep it."""
-        self.apply(held.placement)
-        self._placer.accept()
-        self._is_trying = False
+        """Apply a placement, unless it is in force, and keep it. If it cannot be kept it is undone."""
+        if self._is_trying or held.placement != self._placer.accepted:
+            try:
+                self.apply(held.placement)
+                self._placer.accept()
+                self._is_trying = False
+            finally:
+                self.revert()
         self.ground.memory.hold(held, soon)
 
     def start_window(self, seconds: float) -> None:

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from rtaffinity.policy.checking import check_policy
     from rtaffinity.policy.choosing import choose_assignment
     from rtaffinity.policy.cover import covers, failing_literals
-    from rtaffinity.policy.file import PolicyFile, fingerprint, load_policy_file, parse_policy_file
+    from rtaffinity.policy.file import PolicyFile, load_policy_file, parse_policy_file
     from rtaffinity.policy.learning import learn_policy
 
 __all__ = [
@@ -19,7 +19,6 @@ __all__ = [
     "choose_assignment",
     "covers",
     "failing_literals",
-    "fingerprint",
     "learn_policy",
     "load_policy_file",
     "parse_policy_file",
@@ -31,7 +30,6 @@ _HOMES = {
     "choose_assignment": "choosing",
     "covers": "cover",
     "failing_literals": "cover",
-    "fingerprint": "file",
     "learn_policy": "learning",
     "load_policy_file": "file",
     "parse_policy_file": "file",

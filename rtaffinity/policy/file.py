@@ -2,14 +2,14 @@
 
 import json
 import textwrap
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rtaffinity.cpulist import format_cpu_list
 from rtaffinity.errors import InputError
 from rtaffinity.model.problem import Assignment, Problem
-from rtaffinity.model.relations import Level, Relation, groups
+from rtaffinity.model.relations import Relation
 from rtaffinity.policy.evaluation import Evaluator
 from rtaffinity.policy.parser import ClauseParser
 from rtaffinity.policy.rules import Body, Group, terms_of, variables
@@ -28,15 +28,14 @@ class PolicyFile:
     assignment: Assignment = field(default_factory=dict)
     """The placement that was measured, if any."""
     hardware: Mapping[str, str] = field(default_factory=dict)
-    """The `fingerprint` of the machine that it is meant for. With none it is meant for any."""
+    """The fingerprint of the machine that it is meant for. With none it is meant for any."""
+    widths: Mapping[str, int] = field(default_factory=dict)
+    """How many CPUs each task needed."""
 
-    def mismatches(self, here: Mapping[str, str]) -> list[str]:
-        """How a machine with that fingerprint differs from the one that the file is meant for."""
-        return [
-            f"{key} is {here.get(key, 'unknown')!r} here and {value!r} in the policy"
-            for key, value in self.hardware.items()
-            if here.get(key) != value
-        ]
+    @property
+    def digest(self) -> str:
+        """Equal for files that differ only in their layout and comments."""
+        return f"{zlib.crc32(self.text().encode()):08x}"
 
     def text(self) -> str:
         notes = ("An rtaffinity policy.", self.policy.sentence, self.policy.evidence)
@@ -45,29 +44,10 @@ class PolicyFile:
             [f"policy_format({FORMAT})."],
             [f"hardware({_quoted(key)}, {_quoted(value)})." for key, value in self.hardware.items()],
             [f"placed({_quoted(task)}, {cpu})." for task, cpu in self.assignment.items()],
+            [f"width({_quoted(task)}, {width})." for task, width in self.widths.items()],
             self.policy.clauses,
         )
         return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
-
-
-def fingerprint(problem: Problem, hardware: Mapping[str, str]) -> dict[str, str]:
-    """The hardware's names, and all else about the machine that a rule's relations depend on."""
-
-    def partition(labels: Iterable[object]) -> str:
-        found: dict[object, list[int]] = {}
-        for cpu, label in sorted(zip(problem.cpus, labels, strict=True), key=lambda pair: pair[0].id):
-            found.setdefault(label, []).append(cpu.id)
-        return " ".join(map(format_cpu_list, found.values()))
-
-    return {
-        **hardware,
-        "cpus": format_cpu_list(cpu.id for cpu in problem.cpus),
-        **{f"{level}s": partition(groups(problem, level)) for level in Level if level is not Level.CPU},
-        "capacities": partition(cpu.capacity for cpu in problem.cpus),
-        "isolated": format_cpu_list(cpu.id for cpu in problem.cpus if cpu.isolated),
-        "critical interrupts": format_cpu_list(problem.interrupts.critical),
-        "background interrupts": format_cpu_list(problem.interrupts.background),
-    }
 
 
 def load_policy_file(path: Path, problem: Problem, knowledge: Iterable[Relation] = ()) -> PolicyFile:
@@ -99,6 +79,7 @@ class _FileParser:
         self._lists = False
         self._hardware: dict[str, str] = {}
         self._assignment: dict[str, int] = {}
+        self._widths: dict[str, int] = {}
 
     def read(self) -> PolicyFile:
         tokens = self._tokens
@@ -106,17 +87,18 @@ class _FileParser:
             "assign": self._read_clause,
             "hardware": self._read_hardware,
             "placed": self._read_placed,
+            "width": self._read_width,
             "policy_format": self._read_format,
         }
         while tokens.next.kind != "end":
             if tokens.next.text not in readers:
-                tokens.refuse_next("assign, hardware, placed or policy_format")
+                tokens.refuse_next("assign, hardware, placed, width or policy_format")
             start = tokens.take("atom", "a fact")
             readers[start.text](start)
         if not self._bodies:
             tokens.refuse(tokens.next, "the policy has no assign clause")
         policy = write_policy(self._evaluator, self._bodies, lists=self._lists)
-        return PolicyFile(policy, self._assignment, self._hardware)
+        return PolicyFile(policy, self._assignment, self._hardware, self._widths)
 
     def _read_clause(self, start: Token) -> None:
         if len(self._bodies) == MAX_CLAUSES:
@@ -140,6 +122,13 @@ class _FileParser:
     def _read_placed(self, start: Token) -> None:
         task = self._read_key(start, self._assignment)
         self._assignment[task] = self._tokens.whole("a CPU")
+        self._close()
+
+    def _read_width(self, start: Token) -> None:
+        task = self._read_key(start, self._widths)
+        self._widths[task] = self._tokens.whole("a number of CPUs")
+        if not self._widths[task]:
+            self._tokens.refuse(start, f"the width of {task!r} is 0", "a task needs at least one CPU")
         self._close()
 
     def _read_key(self, start: Token, given: Mapping[str, object]) -> str:

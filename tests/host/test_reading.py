@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from rtaffinity.config.values import Interface
 from rtaffinity.errors import InputError
-from rtaffinity.host import Fingerprint, read_host
+from rtaffinity.host import read_host
 from rtaffinity.host.irqs import read_table
 from tests.host.trees import CPU, Machine, write
 
@@ -147,8 +147,8 @@ def test_fingerprint_ignores_numbers_and_names_but_not_hardware(tmp_path):
         return read_host(write(machine.save(), {f"{CPU}/isolated": isolated})).fingerprint
 
     ours = fingerprint("eth0", 30, [0, 1])
-    assert Fingerprint.from_dict(json.loads(json.dumps(ours.to_dict()))) == fingerprint("eno1", 90, [2, 3])
-    assert ours.differences(fingerprint("eth1", 30, [0], "2-3")) == [
+    assert ours == fingerprint("eno1", 90, [2, 3])
+    assert ours.differences(fingerprint("eth1", 30, [0], "2-3").to_dict()) == [
         "isolated: none here, 2-3 there",
         "nics: 1 x 2-queue igb here, 1 x 1-queue igb there",
     ]

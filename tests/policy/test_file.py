@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from rtaffinity.errors import InputError
 from rtaffinity.model.problem import Role, Task
-from rtaffinity.policy import PolicyFile, covers, fingerprint, load_policy_file, parse_policy_file
+from rtaffinity.policy import PolicyFile, covers, load_policy_file, parse_policy_file
 from rtaffinity.prolog import covered
 from tests.policy.hosts import learned, problem, written
 
@@ -17,20 +17,11 @@ CLAUSE = "assign(Control0, Bulk0) :- shares_lp(Control0, Bulk0), off_intr_lp(Bul
 def test_what_is_written_is_read_back_and_is_prolog():
     host = problem(tasks=[Task('a"\\\n%', Role.CRITICAL, 100), Task("µ.")])
     policy = learned(host, lambda rows: rows[:, 0] == rows[:, 1], [1, 1])
-    file = PolicyFile(policy, {task.name: 1 for task in host.tasks}, fingerprint(host, {"cpu": 'A "72"'}))
+    file = PolicyFile(policy, {task.name: 1 for task in host.tasks}, {"cpu_model": 'A "72"'}, {"µ.": 2})
     read = parse_policy_file(file.text(), "policy.pl", host)
     assert (read.policy.clauses, read.policy.sentence) == (policy.clauses, policy.sentence)
-    assert (read.assignment, read.hardware) == (file.assignment, file.hardware)
+    assert (read.assignment, read.hardware, read.widths) == (file.assignment, file.hardware, file.widths)
     assert covered(file.text(), ["policy_format(1)", 'placed("µ.", 1)']) == [True, True]
-
-
-def test_other_hardware_is_told_apart():
-    file = PolicyFile(written(HOST, CLAUSE), {}, fingerprint(HOST, {"cpu": "A72"}))
-    assert file.mismatches(fingerprint(problem(3, 3), {"cpu": "A72"})) == []
-    assert file.mismatches(fingerprint(problem(queues=(1, 0)), {"cpu": "A76"})) == [
-        "cpu is 'A76' here and 'A72' in the policy",
-        "critical interrupts is '1' here and '0' in the policy",
-    ]
 
 
 @pytest.mark.parametrize(
@@ -82,6 +73,7 @@ def test_the_papers_listings_are_accepted():
         ("assign(V0,V1) :- on_intr_lp_count(V1,N), N < 0.", "1:42: no count can keep"),
         ("assign(V0,V1) :- zero(N).", "1:23: nothing before this counts"),
         ("policy_format(2).\nnew(syntax", "1:1: .*format 2.*upgrade"),
+        ('width("a", 0).', "1:1: the width of 'a' is 0"),
         ('placed("a", 1). placed("a", 2).', "1:17: placed is given twice"),
         ('hardware("\\q", "").', "1:10: this text holds a bad escape"),
         ("assign(_).\n" * 101, "101:1: .*100 clauses at most"),

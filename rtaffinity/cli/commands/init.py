@@ -1,0 +1,78 @@
+"""`rtaffinity init`."""
+
+import os
+import shlex
+from pathlib import Path
+
+import click
+
+from rtaffinity.cli.output import json_option, say, say_json, say_table, show_us
+from rtaffinity.errors import Error
+from rtaffinity.paths import DEFAULT_CONFIG
+
+_SURVEY_S = 2.0
+
+
+@click.command("init")
+@click.option(
+    "--output",
+    "--config",
+    "-o",
+    "output",
+    type=click.Path(path_type=Path, readable=False),
+    default=DEFAULT_CONFIG,
+    show_default=True,
+    metavar="FILE",
+    help="The file to create, or - for standard output.",
+)
+@click.argument("file", required=False, type=click.Path(path_type=Path, readable=False))
+@json_option
+def command(output: Path, file: Path | None, as_json: bool) -> None:
+    """Write a configuration for what runs on this machine.
+
+    Real-time threads become critical tasks and busy neighbours background tasks, in mode observe, which
+    moves nothing. FILE is short for --output FILE. No file is ever overwritten.
+    """
+    from rtaffinity.host import read_host
+    from rtaffinity.host.findings import Level, check_host
+    from rtaffinity.setup import draft, tracing
+    from rtaffinity.setup.naming import Bystanders
+    from rtaffinity.setup.proposal import propose
+    from rtaffinity.tasks import survey
+
+    if file and output != DEFAULT_CONFIG:
+        raise click.UsageError("give either FILE or --output")
+    path = None if str(file or output) == "-" else file or output
+    if path and os.path.lexists(path):
+        raise draft.exists(path)
+    say(f"Watching the machine for {_SURVEY_S:g} s...", err=True)
+    proposal = propose(survey(_SURVEY_S), Bystanders(os.getpid()))
+    trace = tracing.tried(check_host(), Level.ERROR)
+    text = draft.draft(proposal, read_host(), None if trace.level is Level.OK else trace.message)
+    try:
+        if path:
+            draft.create(path, text)
+    except PermissionError:
+        raise Error(f"no permission to create {path}", "run as root, or give --output FILE") from None
+
+    active = [one for one in proposal.tasks if one.is_active]
+    if as_json:
+        tasks = {
+            one.task.name: {
+                "role": one.task.role,
+                "match": draft.match_keys(one.task.match),
+                "period_us": one.period_us,
+            }
+            for one in active
+        }
+        say_json({"path": path and str(path), "tasks": tasks, "text": text})
+    elif not path:
+        click.echo(text, nl=False)
+    else:
+        if active:
+            rows = ((one.task.name, one.task.role, show_us(one.period_us), one.notes[0]) for one in active)
+            say_table(("TASK", "ROLE", "PERIOD", "FOUND"), rows)
+        else:
+            say("No real-time thread or busy process was found, so the file names no task.")
+        option = "" if path == DEFAULT_CONFIG else f" --config {shlex.quote(str(path))}"
+        say(f"\nWrote {path}. Next: rtaffinity check{option}")

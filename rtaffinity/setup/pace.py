@@ -1,0 +1,104 @@
+"""How fast the critical tasks give samples, and so how long a search would take."""
+
+import select
+import time
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from rtaffinity import control
+from rtaffinity.config.values import Source, TaskConfig
+from rtaffinity.errors import Error
+from rtaffinity.latency.sources import Sources
+from rtaffinity.load import LoadSampler, Usage
+from rtaffinity.node.view import View
+from rtaffinity.tuning.job import Job
+from rtaffinity.tuning.loop import FINALISTS, LEG, LEGS, SCREEN
+from rtaffinity.tuning.window import WARM_UP_S, Plan
+
+SETTLE_S, LISTEN_S = 0.7, 1.3  # The tracer gives a loop's first samples late, once it has found the period.
+
+
+@dataclass(frozen=True)
+class Rate:
+    per_s: float
+    basis: str
+    """`measured`, or estimated from the configured `period` or from `wake-ups`."""
+    period_us: float | None = None
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Durations:
+    window_s: float
+    """The longest measurement of one placement. One that fails is usually cut short much sooner."""
+    trials: int
+    longest_s: float
+    """Of the search, if every trial is needed and runs its whole window."""
+
+
+def listen(view: View, run_dir: Path) -> tuple[dict[str, Rate], Mapping[str, Usage]]:
+    """Watch for two seconds. It runs no system test, and leaves a daemon its latency socket."""
+    tasks = [t for t in view.config.tasks if isinstance(t.latency, Source) and view.members[t.name]]
+    traced = [task for task in tasks if task.latency is not Source.REPORTED]
+    reporting = [task for task in tasks if task not in traced and not control.is_listening()]
+    sampler, source_of = LoadSampler(), dict[str, Sources]()
+    with ExitStack() as cleanup:
+        for group in filter(None, (traced, reporting)):
+            with suppress(Error):  # No permission, or the socket is in use: estimates will do.
+                sources = cleanup.enter_context(Sources(group, run_dir, view.follower.owners))
+                sources.follow(view.members)
+                source_of |= {task.name: sources for task in group}
+        opened = set(source_of.values())
+        _count(opened, SETTLE_S if opened else 0)
+        sampler.sample(view.members, time.monotonic())
+        counted = _count(opened, LISTEN_S if view.present else 0)
+        usage = sampler.sample(view.members, time.monotonic())
+        rates = {}
+        for task in tasks:
+            if source := source_of.get(task.name):
+                failure = source.failures().get(task.name)
+                per_s = counted.get(task.name, 0.0)
+                rates[task.name] = Rate(per_s, "measured", source.period_us(task.name), failure)
+            else:
+                rates[task.name] = _estimate(task, usage[task.name])
+    return rates, usage
+
+
+def durations(job: Job, rates: Mapping[str, Rate], placements: int | None) -> Durations | None:
+    """None if some task gives no samples."""
+    plan, trials = Plan(job.limits.window_s), min(job.limits.budget, placements or job.limits.budget)
+    streams = [(goal, rates[name].per_s) for name, goal in job.goals.items() if name not in job.tested]
+    if not job.goals or not all(per_s for _, per_s in streams):
+        return None
+
+    def window_s(share: float) -> float:
+        spans_s = [plan.test_s] if job.tested.keys() & job.goals.keys() else []
+        for goal, per_s in streams:
+            longest = plan.longest_samples(goal, per_s)
+            spans_s.append(WARM_UP_S + min(longest, max(share * longest, goal.fewest_samples)) / per_s)
+        return max(spans_s)
+
+    if job.has_deadline:  # The baseline, the trials, and the best of them twice more.
+        return Durations(window_s(1), trials, (1 + trials + 2) * window_s(1))
+    longest_s = (1 + trials) * window_s(SCREEN) + (FINALISTS + 2 * LEGS) * window_s(LEG)
+    return Durations(window_s(LEG), trials, longest_s)
+
+
+def _count(opened: set[Sources], seconds: float) -> dict[str, float]:
+    """Each task's samples per second."""
+    samples, start_s = Counter[str](), time.monotonic()
+    while (left_s := start_s + seconds - time.monotonic()) > 0:
+        descriptors = [descriptor for sources in opened for descriptor in sources.filenos()]
+        select.select(descriptors, [], [], min([left_s, *(sources.interval_s for sources in opened)]))
+        for sources in opened:
+            samples.update({name: len(batch.latency_us) for name, batch in sources.read().items()})
+    return {name: count / (time.monotonic() - start_s) for name, count in samples.items()}
+
+
+def _estimate(task: TaskConfig, usage: Usage) -> Rate:
+    if task.period_us:
+        return Rate(1e6 / task.period_us, "period", task.period_us)
+    return Rate(usage.wakeups_per_s, "wake-ups")

@@ -1,0 +1,18 @@
+"""Whether the daemon, which runs as root, will be able to trace."""
+
+import os
+
+from rtaffinity.errors import Error
+from rtaffinity.host.findings import Finding, Level
+from rtaffinity.latency.trace.tracer import Tracer
+
+
+def tried(findings: list[Finding], level: Level) -> Finding:
+    """The host's finding on tracing. Root can do better than read the signs: it traces no thread."""
+    finding = next(finding for finding in findings if finding.topic == "tracing")
+    if finding.level is Level.OK and os.geteuid() == 0:
+        try:
+            Tracer([]).close()
+        except Error as error:
+            return Finding(finding.topic, level, error.message, error.remedy)
+    return finding

@@ -1,0 +1,102 @@
+"""What a policy file prescribes on a made-up host, with no process moved."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from rtaffinity.config.values import Config, Match, TaskConfig
+from rtaffinity.errors import Error
+from rtaffinity.fleet.exporting import policy_file
+from rtaffinity.fleet.given import Given
+from rtaffinity.fleet.starting import first_assignments
+from rtaffinity.host import read_host
+from rtaffinity.load import Usage
+from rtaffinity.model.members import Members, Thread
+from rtaffinity.model.problem import Cpu, Interrupts, Problem, Role, Task
+from rtaffinity.node.memory import Held
+from tests.host.trees import Machine
+
+RULE = "assign(Control, Bulk) :- on_intr_lp(Control), diff_lps(Control, Bulk)."
+BUSY = {"bulk": Usage(running=2.0)}
+
+
+@pytest.fixture
+def view(tmp_path):
+    tasks = (TaskConfig("control", Match(name="c"), Role.CRITICAL), TaskConfig("bulk", Match(name="b")))
+    return SimpleNamespace(
+        config=Config(tasks),
+        host=read_host(Machine(tmp_path / "root").save()),
+        members={"control": threads(1), "bulk": threads(8)},
+        wiring=SimpleNamespace(interrupts=Interrupts(), own_interrupts={}),
+        follower=SimpleNamespace(reserved=dict),
+    )
+
+
+@pytest.fixture
+def load(view, tmp_path):
+    def load(text):
+        (path := tmp_path / "policy.pl").write_text(text)
+        return Given(path, view, SimpleNamespace(allowed=lambda _: frozenset(range(4))))
+
+    return load
+
+
+def threads(count):
+    return Members(frozenset(Thread(tid, 0, 1, "") for tid in range(count)))
+
+
+def test_the_measured_placement_holds_before_traffic_and_the_rule_follows_it_after(view, load):
+    given = load(f'placed("control", 2). placed("bulk", 3). {RULE}')
+    held = given.prescribe({})
+    assert held.assignment == {"control": 2, "bulk": 3}
+    view.wiring.interrupts = Interrupts(frozenset({1}), frozenset({1}))
+    held = given.prescribe({}, held)
+    assert held.assignment == {"control": 1, "bulk": 3}
+    view.wiring.interrupts = Interrupts()
+    assert given.prescribe({}, held) == held
+
+
+def test_a_rule_that_cannot_hold_is_not_excused_by_silence(load):
+    with pytest.raises(Error, match="no allowed placement"):
+        load("assign(Control) :- on_intr_lp(Control), Control = 9.").prescribe({})
+
+
+def test_a_wide_task_keeps_the_files_width_while_idle_or_absent(view, load):
+    given = load(f'placed("control", 0). placed("bulk", 1). width("bulk", 3). {RULE}')
+    for members in (threads(8), Members()):
+        view.members["bulk"] = members
+        assert given.prescribe({}).placement == {"control": {0}, "bulk": {1, 2, 3}}
+
+
+def test_with_no_width_an_absent_task_waits_for_its_load_and_is_never_narrowed(view, load):
+    given, view.members["bulk"] = load(RULE), Members()
+    held = given.prescribe({})
+    assert list(held.placement) == ["control"]
+    view.members["bulk"] = threads(8)
+    held = given.prescribe(BUSY, held)
+    assert held.placement["bulk"] == {0, 1, 2, 3} - held.placement["control"]
+    assert given.prescribe({}, held) == held
+
+
+def test_a_new_file_with_the_same_rule_brings_its_own_placement(load):
+    held = load(f'placed("control", 2). {RULE}').prescribe({})
+    assert load(f'placed("control", 3). {RULE}').prescribe({}, held).assignment["control"] == 3
+
+
+def test_a_late_nic_is_a_difference_only_where_it_is_asked_for(load):
+    given = load(f'hardware("nics", "1 x 2-queue igb"). hardware("cpus", "0-3"). {RULE}')
+    assert given.differences() == ["nics: none here, 1 x 2-queue igb there"]
+    assert given.differences(nics_too=False) == []
+
+
+def test_a_placement_with_no_rule_is_exported_as_one_that_names_cpus(load):
+    held = Held({"control": 3, "bulk": 1}, {}, {}, {})
+    text = replace(policy_file(held), assignment={}).text()
+    assert load(text).prescribe({}).assignment == held.assignment
+
+
+def test_a_start_from_a_larger_machine_with_an_absent_task(tmp_path):
+    (path := tmp_path / "policy.pl").write_text(f'placed("control", 7). placed("bulk", 6). {RULE}')
+    problem = Problem((Cpu(0), Cpu(1)), Interrupts(frozenset({1})), (Task("control", Role.CRITICAL, 9),))
+    assert first_assignments(path, problem, [Task("bulk")], ()) == [{"control": 1}]

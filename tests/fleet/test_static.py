@@ -1,0 +1,103 @@
+"""Drop-ins and tuned profiles."""
+
+import configparser
+import os
+import re
+import shutil
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rtaffinity.config.values import Config, Match, TaskConfig
+from rtaffinity.fleet import drop_ins, tuned
+from rtaffinity.model.members import Members
+from rtaffinity.node.memory import Held
+from rtaffinity.setup.naming import literal
+
+
+def render(tool, matches, **members):
+    tasks = tuple(TaskConfig(name, match) for name, match in matches.items())
+    view = SimpleNamespace(config=Config(tasks), members=dict.fromkeys(matches, Members()) | members)
+    return tool.render(Held({}, dict.fromkeys(matches, frozenset({1, 35})), {}, {}), view)
+
+
+def as_tuned_reads(rendering):
+    parser = configparser.ConfigParser(delimiters="=", inline_comment_prefixes="#", interpolation=None)
+    parser.read_string(rendering.texts()["rtaffinity/tuned.conf"])
+    return parser
+
+
+def test_drop_ins_cover_whole_units_and_name_the_rest():
+    matches = {
+        "log\\": Match(unit="log"),
+        "cams": Match(unit="cam@*.service"),
+        "loop": Match(unit="robot.service", policy=os.SCHED_FIFO),
+        "rest": Match(unit="robot"),
+        "program": Match(exe="/bin/x"),
+        "path": Match(unit="../../x\n[Service]\nExecStart=/bin/x"),
+        "glob": Match(unit="web*"),
+        "nic": Match(irq="eth0"),
+    }
+    rendering = render(drop_ins, matches)
+    assert list(rendering.files) == ["log.service.d/90-rtaffinity.conf", "cam@.service.d/90-rtaffinity.conf"]
+    assert list(rendering.omissions) == list(matches)[2:]
+    for text in rendering.texts().values():
+        settings = [line for line in text.splitlines() if line and not line.startswith("#")]
+        assert settings == [
+            "[Service]",
+            "AllowedCPUs=",
+            "AllowedCPUs=1,35",
+            "CPUAffinity=",
+            "CPUAffinity=1,35",
+        ]
+        assert "\\\n" not in text
+        assert "Not expressed: task nic" in text
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
+def test_systemd_accepts_what_the_command_writes(cli, tmp_path):
+    (tmp_path / "rta-log.service").write_text(
+        "[Unit]\nDefaultDependencies=no\n[Service]\nExecStart=/bin/true\n"
+    )
+    (tmp_path / "p.pl").write_text("assign(Log) :- lp(Log).")
+    (config := tmp_path / "c.yaml").write_text(
+        "policy: p.pl\ntasks: {log: {match: {unit: rta-log}, width: 1}}"
+    )
+    assert cli("export", "--config", config, "--format", "systemd", "--output", tmp_path).returncode == 0
+    verify = ["systemd-analyze", "verify", "--man=no", tmp_path / "rta-log.service"]
+    assert subprocess.run(verify, capture_output=True, text=True, check=True).stderr == ""
+    with (tmp_path / "rta-log.service.d/90-rtaffinity.conf").open("a") as drop_in:
+        drop_in.write("AllowedCPUs=x\n")
+    assert "90-rtaffinity.conf" in subprocess.run(verify, capture_output=True, text=True, check=False).stderr
+
+
+def test_a_profile_places_programs_and_interrupts():
+    matches = {
+        "all": Match(exe="/opt/plan[0-9]*"),
+        "nic": Match(irq="eth0"),
+        "unit": Match(unit="a"),
+        "loop": Match(name="b", thread="t"),
+        "rest": Match(name="b"),
+    }
+    rendering = render(tuned, matches, nic=Members(irqs=frozenset({31, 30})))
+    profile = as_tuned_reads(rendering)
+    [(*numbers, pattern)] = [value.split(":", 4) for value in profile["scheduler"].values()]
+    assert numbers[1:] == ["*", "*", "800000002"]
+    lines = ["plan1 -v", "/opt/plan2d", "/opt/planet", "vi /opt/plan1"]
+    assert [bool(re.search(pattern, line)) for line in lines] == [True, True, False, False]
+    assert dict(profile["rtaffinity_irq_2"]) == {"type": "irq", "devices": "irq30,irq31", "affinity": "1,35"}
+    assert list(rendering.omissions) == ["unit", "loop", "rest"]
+
+
+@given(
+    st.sampled_from(["${f:exec:id}", "a #b", "(", "%(x)s", "]", "\\"]),
+    st.text(st.characters(exclude_characters="\n")),
+)
+def test_a_command_line_stays_text_for_tuned(start, rest):
+    profile = as_tuned_reads(render(tuned, {start: Match(cmdline=literal(start + rest))}))
+    pattern = profile["scheduler"]["group.rtaffinity_1"].split(":", 4)[4]
+    assert re.search(pattern, f"/bin/x {start}{rest} y")
+    assert not re.search(r"\$\{|#|%|\((?!\?)", pattern)

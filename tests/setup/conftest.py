@@ -1,0 +1,3 @@
+from tests.tasks.conftest import puppet, tag
+
+__all__ = ["puppet", "tag"]
