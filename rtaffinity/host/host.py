@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from rtaffinity.config import notation
+from rtaffinity.config.notation import parse_interface
 from rtaffinity.config.values import Interface
 from rtaffinity.cpulist import format_cpu_list
 from rtaffinity.errors import InputError
@@ -56,13 +56,6 @@ class Nic:
 def interrupted_by(queues: Sequence[Queue], without: frozenset[int] = frozenset()) -> frozenset[int]:
     """The CPUs of the busy queues; if none is busy, of all."""
     return _union(queue.interrupted(without) for queue in [queue for queue in queues if queue.busy] or queues)
-
-
-def parse_interface(text: str) -> Interface:
-    try:
-        return notation.parse_interface(text)
-    except ValueError as error:
-        raise InputError(str(error), "write it as eth0 or, with queues, eth0:0-1") from None
 
 
 @dataclass(frozen=True)
@@ -121,7 +114,11 @@ class Host:
             return frozenset(self.irqs.keys() & {int(pattern)})
         name, colon, queues = pattern.partition(":")
         if name in self.interfaces and (not colon or queues.strip()[:1].isdecimal()):
-            found = self._queues(parse_interface(pattern))
+            try:
+                interface = parse_interface(pattern)
+            except ValueError as error:
+                raise InputError(str(error), "write it as eth0 or, with queues, eth0:0-1") from None
+            found = self._queues(interface)
             return frozenset(irq.number for _, queue in found for irq in queue.irqs)
         return frozenset(
             irq.number

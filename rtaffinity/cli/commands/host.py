@@ -36,12 +36,15 @@ if TYPE_CHECKING:
 @json_option
 def command(root: Path, interfaces: tuple[str, ...], prolog: bool, as_json: bool) -> None:
     """Show the CPUs, the NICs' queues and the CPUs that they interrupt."""
+    from rtaffinity.config.notation import parse_interface
     from rtaffinity.config.values import Interface
     from rtaffinity.host import read_host
-    from rtaffinity.host.host import parse_interface
     from rtaffinity.model.problem import Problem
 
-    critical = [parse_interface(text) for text in interfaces]
+    try:
+        critical = [parse_interface(text) for text in interfaces]
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--interface") from None
     host = read_host(root)
     interrupts = host.interrupts(critical, ())
     if prolog:
