@@ -24,8 +24,9 @@ def figure(time: float) -> str:
 
 
 def _shortened(name: str, letters: int) -> str:
-    name = printable(name)
-    return name if len(name) <= letters else name[: letters - 1] + "~"
+    """Cut in the middle, since names often differ only in a number at the end."""
+    name, head = printable(name), letters // 2
+    return name if len(name) <= letters else f"{name[:head]}~{name[len(name) + head + 1 - letters :]}"
 
 
 def _rows(graph: Graph, schedule: Schedule) -> list[list[int]]:

@@ -83,7 +83,7 @@ class Schedule:
         return self.makespan <= bound * (1 + ROUNDING)
 
     def in_order(self) -> list[int]:
-        return np.lexsort((self.end, self.start)).tolist()
+        return sorted(range(len(self.start)), key=lambda task: (self.start[task], self.end[task]))
 
 
 def timetable(graph: Graph, order: list[int], processor: Indices) -> Schedule:

@@ -109,13 +109,16 @@ def logits(weights: Weights, inputs: Inputs, xp: ModuleType = np) -> Tensor:
 
     def softmax(scores: Tensor) -> Tensor:
         powers: Tensor = xp.exp(scores - xp.max(scores, axis=-1, keepdims=True))
-        return powers / powers.sum(axis=-1, keepdims=True)
+        shares: Tensor = powers / powers.sum(axis=-1, keepdims=True)
+        return shares
 
     def attend(pairs: Tensor, summary: Tensor, name: str, transfer: Tensor, mask: Tensor) -> Tensor:
         ends = summary @ weights[f"{name}.ends"]
         scores = ends[:, :1] + xp.transpose(ends[:, 1:]) + transfer * weights[f"{name}.edge"]
         attention = softmax(xp.maximum(scores, 0.2 * scores) + mask)
-        return (attention @ linear(pairs, f"{name}.message").reshape(tasks, -1)).reshape(pairs.shape)
+        messages = linear(pairs, f"{name}.message").reshape(tasks, -1)
+        heard: Tensor = attention @ messages
+        return heard.reshape(pairs.shape)
 
     def heads(rows: Tensor) -> Tensor:
         return rows.reshape(tasks, _HEADS, -1).swapaxes(0, 1)

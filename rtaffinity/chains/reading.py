@@ -4,6 +4,7 @@ import json
 import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from difflib import get_close_matches
 from graphlib import CycleError
 from pathlib import Path
 from typing import NoReturn
@@ -106,6 +107,8 @@ def _parse(path: Path) -> object:
         raise InputError(f"{path}: cannot read the graph: {error.strerror}") from None
     if len(content) > MAX_BYTES:
         raise InputError(f"{path}: larger than {MAX_BYTES >> 20} MiB", "check that this is the right file")
+    if not content.strip():
+        raise InputError(f"{path}: the file is empty", "see `rtaffinity plan --help` for the format")
     try:
         return json.loads(content, object_pairs_hook=_Pairs)
     except json.JSONDecodeError as error:
@@ -145,7 +148,9 @@ def _costs(node: _Node, task: str, processors: int) -> list[float]:
 def _edges(node: _Node, tasks: dict[str, int]) -> tuple[Edge, ...]:
     def position(end: _Node) -> int:
         if end.name() not in tasks:
-            end.refuse(f"unknown task {end.name()!r}", "spell it as it is in tasks, or add it there")
+            near = get_close_matches(end.name().strip().lower()[:100], tasks, n=1)
+            remedy = f"did you mean {near[0]!r}?" if near else "spell it as it is in tasks, or add it there"
+            end.refuse(f"unknown task {end.name()!r}", remedy)
         return tasks[end.name()]
 
     # Of two messages between the same tasks, the slower one decides.

@@ -20,7 +20,7 @@ def random_graph(tasks: int, processors: int, rng: np.random.Generator) -> Graph
         pairs = [
             [int(source), target]
             for target in range(1, tasks)
-            for source in rng.choice(target, min(target, rng.integers(1, 4)), replace=False)
+            for source in rng.choice(target, min(target, int(rng.integers(1, 4))), replace=False)
         ]
     return Graph(
         tuple(f"p{at}" for at in range(processors)),

@@ -19,6 +19,7 @@ USUAL_RUN_US = 30.0
 _DISTANCES = {"core": 1.0, "cache": 2.0, "node": 3.0}
 _ANOTHER_NODE = 5.0
 _INTERRUPT_US = 5.0
+_BURST_US = 50.0  # The tail is made of activations that meet a burst of background interrupts.
 _CROWDING = 0.5  # How much longer a task takes on the CPU of background work; further off, it fades.
 _BARRED_US = 1e15
 _STEPS, _NEIGHBOURS = 40, 256
@@ -71,8 +72,10 @@ class _Model:
         """The makespan, plus the mean end of the chains, so that the shorter ones count too."""
         planned: Indices = np.ascontiguousarray(rows[:, self._planned].T)
         ends = end_times(self._graph, planned)[self._last]
-        others = rows[:, ~self._planned].T
-        crowding = sum(self._nearness[planned, cpus].mean(axis=0) for cpus in others) / max(len(others), 1)
+        nearest = np.zeros(planned.shape)
+        for cpus in rows[:, ~self._planned].T:
+            nearest = np.maximum(nearest, self._nearness[planned, cpus])
+        crowding = nearest.mean(axis=0)
         delay: Floats = (ends.max(axis=0) + ends.mean(axis=0)) * (1 + _CROWDING * crowding)
         return delay
 
@@ -83,16 +86,17 @@ def _graph(problem: Problem, tasks: list[Task], run_us: Mapping[str, float]) -> 
     position = {task.name: at for at, task in enumerate(tasks)}
     usual_us = median([run_us[name] for name in position if name in run_us] or [USUAL_RUN_US])
     speed = np.array([cpu.capacity / FULL_CAPACITY * max(1 - cpu.reserved, 0.01) for cpu in cpus])
-    interrupts = [task.name for task in tasks if task.kind is Kind.IRQ]
+    irqs = [task for task in tasks if task.kind is Kind.IRQ and task.role is Role.CRITICAL]
     cost, edges = np.zeros((len(tasks), len(cpus))), []
     for at, task in enumerate(tasks):
         cost[at] = run_us.get(task.name, _INTERRUPT_US if task.kind is Kind.IRQ else usual_us) / speed
         wakers = list(task.after)
         if not wakers and task.kind is Kind.THREADS:  # The head of a chain is woken by its traffic.
-            wakers = [name for name in interrupts if not tasks[position[name]].after]
+            wakers = [irq.name for irq in irqs if not irq.after]
             sources = problem.interrupts.critical if task.interrupts is None else task.interrupts
             if any(interrupted := [cpu.id in sources for cpu in cpus]):
                 cost[at] += WAKE_US * distance[interrupted].mean(axis=0)
+        cost[at, [cpu.id in problem.interrupts.background for cpu in cpus]] += _BURST_US
         edges += [Edge(position[name], at, WAKE_US) for name in wakers]
         cost[at, [not task.may_use(cpu) for cpu in cpus]] = _BARRED_US
     return Graph(tuple(str(cpu.id) for cpu in cpus), tuple(position), cost, tuple(edges), distance)

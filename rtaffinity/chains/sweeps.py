@@ -19,7 +19,8 @@ _MAX_CELLS = 2_000_000  # Tasks times lanes times processors, in one array.
 _ROUNDS_A_CLIMB = 75
 _MAX_CLIMBS = 12
 
-# Work is counted, not timed, so that a seed gives one schedule on any machine. A unit is one array cell.
+# Work is counted, not timed, so that a seed gives one schedule however busy the machine.
+# Its unit is one cell of an array.
 _WORK_A_STEP = 1000
 _WORK_A_TASK = 600_000
 _LEAST_WORK, _MOST_WORK = 60e6, 450e6
@@ -33,6 +34,9 @@ class _Lanes(NamedTuple):
     ready: Floats
     """When its data have arrived."""
     end: Floats
+
+    def keep(self, lanes: Indices) -> "_Lanes":
+        return _Lanes(self.task[:, lanes], self.processor[:, lanes], self.ready[:, lanes], self.end[:, lanes])
 
 
 def sweep(graph: Graph, rng: np.random.Generator) -> Schedule:
@@ -77,10 +81,10 @@ def _climb(graph: Graph, width: int, rounds: int, rng: np.random.Generator) -> t
 
         makespan = lanes.end.max(axis=0)
         if makespan.min() < best.end.max():
-            best = _Lanes(*(part[:, [makespan.argmin()]] for part in lanes))
+            best = lanes.keep(makespan.argmin(keepdims=True))
         busy = graph.cost[task, lanes.processor].sum(axis=0) / len(graph.processors)
         survivors = (makespan + busy / 2).argsort(kind="stable")[each % (1 + width // 4)]
-        lanes = _Lanes(*(part[:, survivors] for part in lanes))
+        lanes = lanes.keep(survivors)
     return best.task[:, 0].tolist(), best.processor[best.task[:, 0].argsort(), 0]
 
 
@@ -117,8 +121,8 @@ class _Sweeper:
 
         end, processor = np.zeros(task.size), np.zeros(task.size, np.intp)
         ready, start = np.empty((2, *cost.shape))
-        free = np.zeros(cost.shape[1:])
-        first_slot = each * free.shape[1]
+        free = np.zeros_like(cost[0])
+        first_slot = each * len(self._graph.processors)
         for step in range(steps):
             edges = slice(limits[step], limits[step + 1])
             sources = source_cell[edges]

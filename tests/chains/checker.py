@@ -2,9 +2,10 @@
 
 import math
 from itertools import pairwise, permutations, product
+from typing import Any
 
 
-def faults(graph, plan):
+def faults(graph: dict[str, Any], plan: dict[str, Any]) -> list[str]:
     """All that is wrong with a plan, as `plan --json` prints it, for a graph as its file holds it."""
     slots = {slot["task"]: slot for slot in plan["schedule"]}
     if sorted(slot["task"] for slot in plan["schedule"]) != sorted(task["name"] for task in graph["tasks"]):
@@ -28,7 +29,7 @@ def faults(graph, plan):
     return found
 
 
-def optimum(graph):
+def optimum(graph: dict[str, Any]) -> float:
     """The least makespan over every order and allocation; for a handful of tasks only."""
     costs = {task["name"]: task["cost"] for task in graph["tasks"]}
     best = math.inf
@@ -36,7 +37,9 @@ def optimum(graph):
         if any(order.index(edge["from"]) > order.index(edge["to"]) for edge in graph["edges"]):
             continue
         for allocation in product(range(len(graph["processors"])), repeat=len(order)):
-            where, end, free = dict(zip(order, allocation, strict=True)), {}, {}
+            where = dict(zip(order, allocation, strict=True))
+            end: dict[str, float] = {}
+            free: dict[int, float] = {}
             for task in order:
                 arrivals = [
                     end[edge["from"]] + edge["cost"] * (where[edge["from"]] != where[task])

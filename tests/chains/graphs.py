@@ -1,12 +1,11 @@
 """Graphs and schedules as plain data, for the checker."""
 
-import numpy as np
-from hypothesis import strategies as st
+from typing import Any
 
-from rtaffinity.chains.graph import Edge, Graph
+from rtaffinity.chains.graph import Graph, Schedule
 
 
-def graph_data(graph):
+def graph_data(graph: Graph) -> dict[str, Any]:
     return {
         "processors": list(graph.processors),
         "tasks": [
@@ -19,7 +18,7 @@ def graph_data(graph):
     }
 
 
-def plan_data(graph, schedule):
+def plan_data(graph: Graph, schedule: Schedule) -> dict[str, Any]:
     slots = zip(graph.tasks, schedule.processor, schedule.start, schedule.end, strict=True)
     return {
         "makespan": schedule.makespan,
@@ -28,20 +27,3 @@ def plan_data(graph, schedule):
             for task, processor, start, end in slots
         ],
     }
-
-
-@st.composite
-def awkward_graphs(draw, most_tasks, most_processors):
-    """With ties, free tasks and edges, costs far apart, and tasks listed in no useful order."""
-    costs = st.sampled_from(
-        draw(st.sampled_from([(0, 1, 2, 7), (0, 0, 0.1, 0.2, 0.3), (0, 1e-9, 1, 3, 1e12)]))
-    )
-    tasks, processors = draw(st.integers(1, most_tasks)), draw(st.integers(1, most_processors))
-    order = draw(st.permutations(range(tasks)))
-    pairs = [(one, other) for at, other in enumerate(order) for one in order[:at]]
-    return Graph(
-        tuple(f"p{at}" for at in range(processors)),
-        tuple(f"t{at}" for at in range(tasks)),
-        np.array([[draw(costs) for _ in range(processors)] for _ in range(tasks)], float),
-        tuple(Edge(*pair, float(draw(costs))) for pair in pairs if draw(st.integers(0, 2)) == 2),
-    )

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from rtaffinity.chains.bounds import lower_bound
 from rtaffinity.chains.genetic import end_times, generations_for
@@ -12,7 +13,24 @@ from rtaffinity.chains.reading import read_graph
 from rtaffinity.chains.samples import GROUPS, random_graph
 from rtaffinity.cli.commands.plan import METHOD_NAMES
 from tests.chains.checker import faults, optimum
-from tests.chains.graphs import awkward_graphs, graph_data, plan_data
+from tests.chains.graphs import graph_data, plan_data
+
+
+@st.composite
+def awkward_graphs(draw, most_tasks, most_processors):
+    """With ties, free tasks and edges, costs far apart, and tasks listed in no useful order."""
+    costs = st.sampled_from(
+        draw(st.sampled_from([(0, 1, 2, 7), (0, 0, 0.1, 0.2, 0.3), (0, 1e-9, 1, 3, 1e12)]))
+    )
+    tasks, processors = draw(st.integers(1, most_tasks)), draw(st.integers(1, most_processors))
+    order = draw(st.permutations(range(tasks)))
+    pairs = [(one, other) for at, other in enumerate(order) for one in order[:at]]
+    return Graph(
+        tuple(f"p{at}" for at in range(processors)),
+        tuple(f"t{at}" for at in range(tasks)),
+        np.array([[draw(costs) for _ in range(processors)] for _ in range(tasks)], float),
+        tuple(Edge(*pair, float(draw(costs))) for pair in pairs if draw(st.integers(0, 2)) == 2),
+    )
 
 
 def plan(method, graph, seed=0):
