@@ -1,11 +1,10 @@
 """The imported policy: a policy file in the state directory, to hold or to start a search from."""
 
-import os
 from contextlib import suppress
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 
 from rtaffinity.config.values import Config
+from rtaffinity.durable import write_durably
 from rtaffinity.errors import Error
 
 
@@ -24,7 +23,7 @@ class Imported:
         """A running daemon reads either the earlier file or all of this one."""
         path = self.to_start_from if as_start else self.to_hold
         try:
-            replace_file(path, text)
+            write_durably(path, text)
             if not as_start:
                 self.to_start_from.unlink(missing_ok=True)
         except OSError as error:
@@ -40,19 +39,6 @@ class Imported:
         for path in found:
             path.unlink(missing_ok=True)
         return found
-
-
-def replace_file(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, prefix=".", delete=False) as draft:
-        try:
-            draft.write(text)
-            draft.flush()
-            os.fchmod(draft.fileno(), 0o644)
-            os.fsync(draft.fileno())
-            Path(draft.name).replace(path)
-        finally:
-            Path(draft.name).unlink(missing_ok=True)
 
 
 def _if_there(path: Path) -> Path | None:

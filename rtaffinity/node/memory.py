@@ -5,13 +5,13 @@ The first is the truth while it exists, so a read-only or full state directory l
 """
 
 import json
-import os
 from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from rtaffinity.durable import write_durably
 from rtaffinity.fleet.imported import Imported
 from rtaffinity.model.experience import Experience
 from rtaffinity.model.load import Load
@@ -182,7 +182,7 @@ class Memory:
             if path.read_text() == text:
                 return True
         try:
-            _write_durably(path, text)
+            write_durably(path, text)
         except OSError as error:
             if path not in self._unwritable:
                 self._warn(f"cannot write {path}: {error.strerror}")
@@ -190,19 +190,3 @@ class Memory:
             return False
         self._unwritable.discard(path)
         return True
-
-
-def _write_durably(path: Path, text: str) -> None:
-    """These machines are switched off at the mains, so the rename is synced as well as the text."""
-    draft = path.with_name(f".{path.name}")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with draft.open("w") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)

@@ -1,5 +1,6 @@
 """A configuration held against the machine as it is now. Nothing is moved, and no lock is taken."""
 
+import grp
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -69,7 +70,7 @@ class Review:
             view.refresh_host()  # Only a second reading shows where traffic flows.
         self.tasks = {task.name: self._matched(task, rates.get(task.name)) for task in config.tasks}
         self._check_matches()
-        self._check_programs()
+        self._check_prerequisites()
         self._check_search(rates, usage)
         self._check_policy(usage)
         self._check_host()
@@ -133,12 +134,18 @@ class Review:
             remedy = "give one a `deadline` or `role: critical`"
             self._add("tasks", Level.WARNING, "no task is critical, so nothing is measured", remedy)
 
-    def _check_programs(self) -> None:
+    def _check_prerequisites(self) -> None:
         tests = [task.latency.command for task in self.config.tasks if isinstance(task.latency, SystemTest)]
         for command in filter(None, [*tests, self.config.trials.only_if]):
             if not shutil.which(command.argv[0]):
                 message = f"{command.argv[0]} is not a program that can be run"
                 self._add("commands", Level.ERROR, message, "install it, or correct the path")
+        group = self.config.group
+        try:
+            if group and not group.isdecimal():
+                grp.getgrnam(group)
+        except KeyError:
+            self._add("group", Level.ERROR, f"there is no group {group!r}", "create it, or remove the key")
         with self._finding("prolog", self._error_in(Mode.TUNE)):
             require_prolog()
 

@@ -55,6 +55,12 @@ def test_an_absent_task_is_a_finding_and_not_a_bad_file(cli, tmp_path, tag):
     assert [finding["message"] for finding in errors] == [f"{path}:2:3: task a matches nothing"]
 
 
+def test_what_the_daemon_would_miss_is_named(cli, tmp_path, tag):
+    (path := tmp_path / "c.yaml").write_text(f"tasks:\ngroup: {tag}\ntrials: {{only_if: [/{tag}]}}\n")
+    findings = check(cli, path, 1)["findings"]
+    assert [finding["topic"] for finding in findings if finding["level"] == "error"] == ["commands", "group"]
+
+
 @pytest.mark.parametrize(
     ("setting", "content", "message"),
     [
