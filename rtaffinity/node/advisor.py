@@ -19,7 +19,6 @@ from rtaffinity.model.trial import Trial
 from rtaffinity.tuning.plant import Decision
 
 ANSWER_WITHIN_S = 120.0
-_NICENESS = 10
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,10 @@ class Brief:
 
 
 class ChildAdvisor:
-    """Calls go to the methods of `advisor_child.Counsel`, in order, through one thread that waits."""
+    """Calls go to the methods of `advisor_child.Counsel`, in order, through one thread that waits.
+
+    The child is not niced: searches come when the machine is busy, and it would get no CPU then.
+    """
 
     def __init__(self, brief: Brief) -> None:
         self.warnings: list[Decision] = []
@@ -47,8 +49,6 @@ class ChildAdvisor:
             process_group=0,  # Ctrl-C is for the parent, which undoes the trial and then ends the child.
         )
         self.pid = self._child.pid
-        with suppress(OSError):
-            os.setpriority(os.PRIO_PROCESS, self.pid, _NICENESS)
         self._failure: Error | None = None
         self._caller = ThreadPoolExecutor(1)
         self._submit("begin", brief)
