@@ -1,28 +1,21 @@
 """How fast the real daemon answers while Prometheus scrapes it. Needs root and two CPUs."""
 
-import os
-import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
 from http.client import HTTPConnection
-from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
 
+from benchmarks.rig import free_port, open_scene, start_daemon
 from rtaffinity import control
 from rtaffinity.cli.output import say_table
-
-# By name, as the tests have no annotations for mypy to follow.
-Scene, Daemon = import_module("tests.scene").Scene, import_module("tests.daemon.running").Daemon
 
 SECONDS = 10
 CASES = (("tune", 2, 2), ("tune", 200, 2), ("observe", 200, 2), ("observe", 200, 200))
@@ -45,9 +38,7 @@ def scrape(port: int) -> None:
 
 
 def start(cleanup: ExitStack, mode: str, count: int, critical: int, port: int) -> Any:
-    folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rta-")))
-    os.environ.update(RTAFFINITY_RUN_DIR=str(folder / "run"), RTAFFINITY_STATE_DIR=str(folder / "state"))
-    scene = cleanup.enter_context(closing(Scene(folder)))
+    scene = open_scene(cleanup)
     tasks: dict[str, dict[str, object]] = {}
     for number in range(count):
         name = f"task{number}"
@@ -58,15 +49,13 @@ def start(cleanup: ExitStack, mode: str, count: int, critical: int, port: int) -
             scene.processes[name] = sleeper = subprocess.Popen(["sleep", "600"])
             tasks[name]["match"] = {"pid": sleeper.pid}
     scene.configure(tasks, mode=mode, metrics=port)
-    daemon = Daemon(scene)
-    cleanup.callback(daemon.stop)
-    daemon.start().wait_for("search" if mode == "tune" else "start")
+    daemon = start_daemon(cleanup, scene)
+    daemon.wait_for("search" if mode == "tune" else "start")
     return daemon
 
 
 def measure(mode: str, count: int, critical: int) -> list[object]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     with ExitStack() as cleanup, ThreadPoolExecutor() as scraper:
         daemon, states = start(cleanup, mode, count, critical, port), []
         scrapes = scraper.submit(times_ms, partial(scrape, port), SECONDS, 1)
