@@ -29,7 +29,8 @@ class Service:
         self._config_path = config_path
         self._history, self._notifier = History(), Notifier()
         self._must_stop = self._must_reload = False
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        # Ctrl-Z stops it for good: suspended, it would leave a trial in force with nobody watching.
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGHUP):
             signal.signal(number, self._on_signal)
 
     def run(self) -> None:
@@ -93,8 +94,9 @@ class Service:
         """Raises Error unless all of the file is in force."""
         try:
             self._desk.reload()
-        except Error as error:
-            refusal = Error(f"the old configuration stays: {error.message}", error.remedy)
+        except (Error, OSError) as error:
+            cause = error if isinstance(error, Error) else Error(str(error))
+            refusal = Error(f"the old configuration stays: {cause.message}", cause.remedy)
             self._history.note(Decision("error", str(refusal)))
             raise refusal from error
         if failures := [*filter(None, (self._exporter.reconfigure(), self._operators.reconfigure()))]:

@@ -100,7 +100,7 @@ class Node:
             ground, owners = self.ground, self.view.follower.owners
             self._aside = cleanup.enter_context(closing(Aside()))
             self.sources = cleanup.enter_context(Sources(self.config.tasks, ground.run_dir, owners))
-            self.senses = Senses(self.view, self.sources)
+            self.senses = cleanup.enter_context(closing(Senses(self.view, self.sources)))
             cleanup.callback(self._gate.close)
             cleanup.callback(self.revert)
             self._cleanup = cleanup.pop_all()
@@ -241,7 +241,9 @@ class Node:
         ]
 
     def _overridden_pins(self, placement: Placement) -> list[str]:
-        pinned = (name for name in placement if self._placer.own_pins(self.view.members.get(name, Members())))
+        members = self.view.members
+        with self._placer.at_one_moment():
+            pinned = [name for name in placement if self._placer.own_pins(members.get(name, Members()))]
         return [
             f"task {name} has a pin of its own: it is overridden, and `release` restores it"
             for name in pinned

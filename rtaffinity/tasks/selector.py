@@ -28,7 +28,8 @@ class Selector:
     def __init__(self, task: TaskConfig, surroundings: Surroundings) -> None:
         self.task = task
         self.match = match = task.match
-        self.takes_all_threads = not narrows_to_threads(match)
+        # `thread: "*"` narrows nothing. It asks for masks, under which a program can still pin its threads.
+        self.takes_all_threads = match.thread is None and not narrows_to_threads(match)
         self.files: list[Pidfile | Program] = []
         """Refresh these: when one changes, so may the choice of processes."""
         self._thread = None if match.thread is None else compile_globs(match.thread, cut(match.thread))
