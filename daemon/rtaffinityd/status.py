@@ -1,20 +1,16 @@
 """The daemon's state as plain data, for the socket and the metrics."""
 
-import os
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 
 from rtaffinity.config.values import Mode, TaskConfig
 from rtaffinity.model.goal import Verdict
 from rtaffinity.model.problem import Assignment, Role
 from rtaffinity.model.tally import Tally
+from rtaffinity.node.view import present_cpus
 from rtaffinityd.real_site import RealSite
 from rtaffinityd.supervisor import State, Supervisor
 from rtaffinityd.vigil import Vigil
-
-_MASKS_READ = 32  # Of one task that we have not placed.
 
 
 @dataclass(frozen=True)
@@ -112,7 +108,4 @@ def _cpus(site: RealSite, task: str) -> list[int]:
     ):
         return sorted(placed)
     cpus = {cpu for irq in members.irqs for cpu in site.view.host.irqs[irq].cpus}
-    for thread in islice(members.threads, _MASKS_READ):
-        with suppress(OSError):
-            cpus |= os.sched_getaffinity(thread.tid)
-    return sorted(cpus)
+    return sorted(cpus | present_cpus(members))

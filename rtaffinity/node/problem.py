@@ -10,8 +10,8 @@ from rtaffinity.errors import Error, InputError
 from rtaffinity.host.host import Host
 from rtaffinity.load import Usage, demand
 from rtaffinity.model.members import Members
-from rtaffinity.model.problem import Kind, Problem, Role, Task
-from rtaffinity.node.view import View
+from rtaffinity.model.problem import FULL_CAPACITY, Cpu, Kind, Problem, Role, Task
+from rtaffinity.node.view import View, present_cpus
 from rtaffinity.placement import Inspector
 from rtaffinity.search.space import Space
 
@@ -40,13 +40,15 @@ def idle_problem(view: View, inspector: Inspector, absent_too: bool = False) -> 
     config = view.config
     chosen = [task for task in config.tasks if absent_too or view.members[task.name]]
     names = {task.name for task in chosen}
+    with inspector.at_one_moment():
+        usable = {task.name: _usable_cpus(task, view, inspector) for task in chosen}
     tasks = tuple(
         Task(
             task.name,
             task.role,
             task.deadline_us or task.max_us,
             task.kind,
-            _usable_cpus(task, view, inspector),
+            usable[task.name],
             view.wiring.own_interrupts.get(task.name),
             task.width or 1,
             after=tuple(name for name in task.after if name in names),
@@ -77,7 +79,9 @@ def loaded_problem(
     def loaded(task: Task) -> Task:
         used = usage.get(task.name, Usage())
         width = min(needed_width(configs[task.name], view.members[task.name], used), len(idle.cpus))
-        return replace(task, width=width, load=used.running)
+        load = used.running * _speed(view.members[task.name], idle.cpus)
+        run_us = min(1e6 * load / used.wakeups_per_s, 1e6) if used.wakeups_per_s else None
+        return replace(task, width=width, load=load, run_us=run_us)
 
     def widest(task: Task) -> Task:
         is_free = task.role is Role.BACKGROUND and task.kind is Kind.THREADS and not configs[task.name].width
@@ -94,6 +98,15 @@ def loaded_problem(
         f"every allowed placement would overfill a CPU ({busiest.name} alone uses {busiest.load:.2f} CPUs)",
         "allow more `cpus`, drop a constraint or a `width`, or lower the load",
     )
+
+
+def _speed(members: Members, cpus: Sequence[Cpu]) -> float:
+    """Of the fastest CPU that the task may run on now, where the scheduler sends a busy thread."""
+    capacities = {cpu.id: cpu.capacity for cpu in cpus}
+    if len(set(capacities.values())) == 1:
+        return 1.0
+    reach = present_cpus(members) & capacities.keys()
+    return max((capacities[cpu] for cpu in reach), default=FULL_CAPACITY) / FULL_CAPACITY
 
 
 def _usable_cpus(task: TaskConfig, view: View, inspector: Inspector) -> frozenset[int]:

@@ -1,6 +1,9 @@
 """The host and the configured tasks on it, kept up to date. It only reads."""
 
+import os
 from collections.abc import Mapping
+from contextlib import suppress
+from itertools import islice
 
 from rtaffinity.config.values import Config
 from rtaffinity.cpulist import format_cpu_list
@@ -10,6 +13,8 @@ from rtaffinity.model.members import Members
 from rtaffinity.node.wiring import wire
 from rtaffinity.tasks import Follower
 from rtaffinity.tuning.plant import Cause, Upset
+
+_MASKS_READ = 32
 
 
 class View:
@@ -82,6 +87,15 @@ class View:
 
     def _join(self) -> Mapping[str, Members]:
         return {**self._threads, **{name: Members(irqs=irqs) for name, irqs in self.wiring.irqs.items()}}
+
+
+def present_cpus(members: Members) -> set[int]:
+    """Where its threads may run now, judging by the first few."""
+    cpus: set[int] = set()
+    for thread in islice(members.threads, _MASKS_READ):
+        with suppress(OSError):
+            cpus |= os.sched_getaffinity(thread.tid)
+    return cpus
 
 
 def _task_change(before: Members, now: Members) -> str | None:

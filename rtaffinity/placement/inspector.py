@@ -2,8 +2,8 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from rtaffinity.errors import Error
@@ -28,6 +28,7 @@ class Inspector:
         self._masks_only = masks_only
         self._hierarchy = Hierarchy.find(run_dir)
         self._record = self._load(run_dir)
+        self._moment: Sites | None = None
 
     def _load(self, run_dir: Path) -> Record:
         return Journal(run_dir).load().record
@@ -39,6 +40,15 @@ class Inspector:
     @property
     def in_force(self) -> Placement | None:
         return self._record.in_force
+
+    @contextmanager
+    def at_one_moment(self) -> Iterator[None]:
+        """Questions about many tasks then read each cgroup once, and not once for each task."""
+        self._moment = self._look()
+        try:
+            yield
+        finally:
+            self._moment = None
 
     def allowed(self, members: Members) -> frozenset[int]:
         """The online CPUs that the whole task can be put on, given its containers, cpusets and slices."""
@@ -86,7 +96,11 @@ class Inspector:
                         f"cannot move IRQ {irq} of task {task}: {file} is not writable",
                         "run as root, and without ProtectKernelTunables=",
                     )
-        if any(site.mechanism == "unit" for each in members.values() for site in self._sites(each)):
+        with self.at_one_moment():
+            has_units = any(
+                site.mechanism == "unit" for each in members.values() for site in self._sites(each)
+            )
+        if has_units:
             with closing(Systemd()) as systemd:
                 systemd.ping()
 
@@ -104,11 +118,14 @@ class Inspector:
                 "run on the host, not in a container, and without ProtectControlGroups=",
             )
 
+    def _look(self) -> Sites:
+        return Sites(self._hierarchy, self._record.cpusets, frozenset(), self._masks_only)
+
     def _sites(self, members: Members) -> list[Site]:
         tids = defaultdict(list)
         for thread in members.threads:
             tids[thread.pid].append(thread.tid)
-        sites = Sites(self._hierarchy, self._record.cpusets, tids.keys(), self._masks_only)
+        sites = (self._moment or self._look()).claiming(tids.keys())
         whole = whole_pids(members)
         return [sites.of(pid, each, whole) for pid, each in tids.items()]
 

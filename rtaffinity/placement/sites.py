@@ -4,6 +4,7 @@ import os
 import posixpath
 import re
 from collections.abc import Collection, Mapping, Set
+from copy import copy
 from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -55,6 +56,12 @@ class Sites:
             self._pids = cache(hierarchy.pids)
             self._children = cache(hierarchy.children)
         self._may_have_child = cache(self._read_may_have_child)
+
+    def claiming(self, pids: Set[int]) -> "Sites":
+        """The same moment, and so the same readings, for other processes."""
+        twin = copy(self)
+        twin._claimed_pids = pids
+        return twin
 
     def of(self, pid: int, tids: Collection[int], whole_pids: Set[int]) -> Site:
         """`whole_pids` are the processes that belong wholly to the same task as these threads."""
