@@ -15,6 +15,7 @@ from rtaffinity.node.memory import Held, Miss
 from rtaffinity.node.node import Ground, Node
 from rtaffinity.node.problem import needed_width
 from rtaffinity.node.release import release
+from rtaffinity.phases.tracker import Tracker
 from rtaffinity.placement import DriftKind
 from rtaffinity.store import FILE_NAME, Store
 from rtaffinity.tuning.plant import Decision, Interrupted, LoadSample, Tick
@@ -72,7 +73,15 @@ class RealSite(Node):
 
     @property
     def level(self) -> Load:
-        return self.senses.detector.level
+        return self.phases.level
+
+    @property
+    def phases(self) -> Tracker:
+        return self.senses.phases
+
+    @property
+    def is_trying(self) -> bool:
+        return self._is_trying
 
     @property
     def pause(self) -> str | None:

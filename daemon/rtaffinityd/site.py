@@ -5,6 +5,7 @@ from typing import Protocol
 from rtaffinity.model.experience import Experience, Scenario
 from rtaffinity.model.load import Load
 from rtaffinity.node.memory import Held, Miss
+from rtaffinity.phases.tracker import Tracker
 from rtaffinity.tuning.plant import LoadSample, Plant
 
 
@@ -19,6 +20,13 @@ class Site(Plant, Protocol):
     @property
     def level(self) -> Load:
         """The present load, without its noise."""
+
+    @property
+    def phases(self) -> Tracker: ...
+
+    @property
+    def is_trying(self) -> bool:
+        """Whether a trial is in force."""
 
     @property
     def pause(self) -> str | None: ...

@@ -6,12 +6,14 @@ that is needed grows with a rate's record of bursts, so that false alarms stay r
 """
 
 import math
+from collections import deque
 from dataclasses import dataclass
 from itertools import repeat
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rtaffinity.load.onset import headway, onset
 from rtaffinity.model.load import Load, idle_rate
 
 Floats = NDArray[np.float64]
@@ -27,6 +29,7 @@ _POOLED_BURST_MEMORY_S = 600.0
 _POOLED_S = 60.0  # The weight of the other rates' noise in each rate's own record.
 _LONGEST_BURST_S = 8.0  # What lasts longer is a load of its own, even if it then goes back.
 _LONGEST_DOUBT_S = 120.0  # A shift that is neither proved nor refuted by then joins the level.
+_READINGS_KEPT = 40
 _SHOWN_KEYS = 4
 _DIRECTIONS = np.array([[1.0], [-1.0]])
 
@@ -36,6 +39,8 @@ class Change:
     before: Load
     after: Load
     """Both hold only the keys that moved, the clearest first."""
+    age_s: float = 0.0
+    """How long ago it truly happened."""
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -68,6 +73,7 @@ class ChangeDetector:
         self._keys: dict[str, None] = {}
         self._idle = np.empty(0)
         self._first: list[tuple[Load, float]] | None = []
+        self._readings: deque[tuple[float, Floats]] = deque(maxlen=_READINGS_KEPT)
         self._regime = np.empty((len(_ROWS), 0))
         self._noise = np.empty((len(_ROWS), 0))
         # Readings are held apart while there is evidence against the level, so that a change spoils neither
@@ -114,8 +120,9 @@ class ChangeDetector:
         self._recalibrate_in_s -= seconds
         if self._recalibrate_in_s <= 0:
             self._calibrate()
+        self._readings.append((seconds, rates := self._rates(load)))
         # One late reading is still only one reading.
-        self._weigh(self._rates(load), min(seconds, _LEAST_EVIDENCE_S / 2))
+        self._weigh(rates, min(seconds, _LEAST_EVIDENCE_S / 2))
         return self._change() if (self._evidence_s > self._needed_s).any() else None
 
     def _rates(self, load: Load) -> Floats:
@@ -169,7 +176,7 @@ class ChangeDetector:
         # Rates that moved at the same moment are part of this change, not the start of the next.
         moved = alarmed | (evidence_s > 0.5 * max(evidence_s[alarmed].min(), _LEAST_EVIDENCE_S))
         columns = sorted(np.flatnonzero(moved), key=lambda column: -evidence_s[column])
-        before = self.level
+        before, age_s = self.level, self._date(alarmed, moved)
 
         lasted_s = self._regime[_SECONDS]
         new_log = self._held[_LOG] / np.maximum(self._held[_SECONDS], 1e-9)
@@ -183,7 +190,22 @@ class ChangeDetector:
 
         after, keys = self.level, list(self._keys)
         moved_keys = [keys[column] for column in columns]
-        return Change({key: before[key] for key in moved_keys}, {key: after[key] for key in moved_keys})
+        before, after = ({key: level[key] for key in moved_keys} for level in (before, after))
+        return Change(before, after, age_s)
+
+    def _date(self, alarmed: NDArray[np.bool_], moved: NDArray[np.bool_]) -> float:
+        """The age of the step. The reading that holds it belongs to neither level, so it leaves the new."""
+        seconds, rates = map(np.array, zip(*self._readings, strict=True))
+        held_s = self._held[_SECONDS]
+        count = math.ceil(held_s[alarmed].min() / min(seconds[-1], _LEAST_EVIDENCE_S / 2))
+        seconds, rates = seconds[-count - 2 :], rates[-count - 2 :]
+        old, new = self._regime[_RATE] / self._regime[_SECONDS], rates[-max(count - 1, 1) :]
+        new = np.median(new, axis=0)
+        age_s, mixed = onset(seconds, headway(rates[:, alarmed], old[alarmed], new[alarmed]))
+        if len(pure := rates[mixed + 1 :]):
+            self._held[_RATE, moved] = (held_s * pure.mean(axis=0))[moved]
+            self._held[_LOG, moved] = (held_s * self._logs(pure).mean(axis=0))[moved]
+        return age_s
 
     def _start(self) -> None:
         """Medians set the first level, as the very first reading is often empty or partial."""
@@ -211,6 +233,7 @@ class ChangeDetector:
             return np.hstack((array, np.broadcast_to(fill, (*array.shape[:-1], len(new)))))
 
         self._idle = widened(self._idle, idle)
+        self._readings = deque(((span_s, widened(rates)) for span_s, rates in self._readings), _READINGS_KEPT)
         self._regime, self._noise = widened(self._regime, was_idle), widened(self._noise, was_idle)
         self._held, self._evidence_s = widened(self._held), widened(self._evidence_s)
         self._peak_s, self._burst_s = widened(self._peak_s), widened(self._burst_s)

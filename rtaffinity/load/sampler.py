@@ -1,7 +1,7 @@
 """Samples what each task uses, with a bounded number of reads however many threads there are."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rtaffinity.load.meters import ProcessMeter, total
@@ -40,6 +40,13 @@ class LoadSampler:
         self._sampled_at = now
         self._usage = {task: total(m.usage for m in by_pid.values()) for task, by_pid in self._meters.items()}
         return self._usage
+
+    def busy_threads(self, task: str, least_cpus: float) -> Iterator[Thread]:
+        """As of the last sample."""
+        for meter in self._meters[task].values():
+            yield from (
+                meter.threads[tid].thread for tid, of in meter.active.items() if of.running >= least_cpus
+            )
 
     def _read_threads(self, meters: list[ProcessMeter], now: float) -> None:
         self._steady.add(meter for meter in meters if meter.active)

@@ -12,6 +12,7 @@ SAME_LOAD = 0.65
 
 # Below these, a rate is housekeeping, or the cost of a cold cache, and says nothing of the work.
 _IDLE_RATES = {"cpu": 0.1, "wakeups": 50.0, "packets": 100.0, "irqs": 200.0}
+_IDLE_RATES |= {"faults": 5e3, "instructions": 2e8, "cache_misses": 2e6}  # These mark only a task's phases.
 
 # A thread that stays runnable this long for each time that it sleeps is not keeping up.
 _BEHIND_S = 0.25

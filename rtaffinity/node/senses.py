@@ -3,8 +3,11 @@
 import time
 
 from rtaffinity.latency.sources import Sources
-from rtaffinity.load import ChangeDetector, LoadSampler, describe
+from rtaffinity.load import LoadSampler, describe
+from rtaffinity.load.counters import Counters, cheap_events
+from rtaffinity.model.problem import Role
 from rtaffinity.node.view import View
+from rtaffinity.phases.tracker import Tracker
 from rtaffinity.tuning.plant import Cause, LoadSample, Tick, Upset
 
 TASKS_EVERY_S = 0.45  # Every fifth tick, with the little that each is late.
@@ -14,7 +17,9 @@ LOAD_EVERY_S = 0.95
 class Senses:
     def __init__(self, view: View, sources: Sources) -> None:
         self._view, self._sources = view, sources
-        self._sampler, self.detector = LoadSampler(), ChangeDetector()
+        self._sampler, self.phases = LoadSampler(), Tracker()
+        critical = {task.name for task in view.config.tasks if task.role is Role.CRITICAL}
+        self._counters = Counters(critical, cheap_events())
         self._tasks_read_s = self._load_read_s = time.monotonic()
         self._named = {task.interface.name for task in view.config.tasks if task.interface}
         self._sampler.sample(view.members, self._load_read_s)
@@ -28,10 +33,15 @@ class Senses:
             if now_s - self._load_read_s >= LOAD_EVERY_S:
                 upsets += self._view.refresh_host()
                 sample = self._sample_load(now_s)
-                if change := self.detector.add(sample.load, now_s - sample.since_s):
+                counted = self._counters.read(self._view.members, now_s - sample.since_s)
+                self._counters.admit(self._sampler, sample.usage)
+                if change := self.phases.add(sample, now_s, counted):
                     upsets.append(Upset(Cause.LOAD, f"the load changed: {change}"))
             self._sources.follow(self._view.members)
         return Tick(now_s, self._sources.read(), sample, upsets, self._sources.failures())
+
+    def close(self) -> None:
+        self._counters.close()
 
     def _sample_load(self, now_s: float) -> LoadSample:
         since_s, self._load_read_s = self._load_read_s, now_s

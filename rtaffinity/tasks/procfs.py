@@ -120,6 +120,12 @@ class Procfs:
         count = _SLEEPS.search(content)
         return (int(count[1]), b"\nState:\tR" in content) if count else None
 
+    def faults(self, thread: Thread) -> int | None:
+        """Its page faults, minor and major. None also if a later thread has its id."""
+        fields = self._read(f"{thread.pid}/task/{thread.tid}/stat").rpartition(b") ")[2].split(b" ", 20)
+        is_there = len(fields) > 20 and int(fields[19]) == thread.start_ticks
+        return int(fields[7]) + int(fields[9]) if is_there else None
+
     def exe(self, pid: int) -> str:
         try:
             return os.readlink(f"{self._path}/{pid}/exe").removesuffix(" (deleted)")  # noqa: PTH115

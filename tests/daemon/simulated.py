@@ -33,7 +33,11 @@ class SimulatedSite(SimulatedPlant):
 
     @property
     def level(self):
-        return self.detector.level
+        return self.phases.level
+
+    @property
+    def is_trying(self):
+        return bool(self.trial)
 
     def remember(self, miss):
         self.miss = miss

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rtaffinity.config.values import Trials
-from rtaffinity.load import ChangeDetector, Usage, describe
+from rtaffinity.load import Usage, describe
 from rtaffinity.model.batch import Batch
 from rtaffinity.model.experience import Scenario
 from rtaffinity.model.goal import Goal
 from rtaffinity.model.problem import Cpu, Interrupts, Problem, Role, Task
+from rtaffinity.phases.tracker import Tracker
 from rtaffinity.search import Search
 from rtaffinity.tuning.job import Job
 from rtaffinity.tuning.loop import search
@@ -78,7 +79,7 @@ class SimulatedPlant:
         self.upsets, self.decisions, self.told, self.stored, self.path = [], [], [], [], []
         self.packets_per_s = 1000.0
         self.misses = self.searches = 0
-        self.detector = ChangeDetector()
+        self.phases = Tracker()
         self.rng = np.random.default_rng(seed)
         self._burst_left = 0
 
@@ -113,7 +114,7 @@ class SimulatedPlant:
             usage = {"control": Usage(0.05, 0.0, behaviour.rate_hz), "bulk": behaviour.bulk}
             load = describe(usage, {"eth0": self.packets_per_s * self.rng.lognormal(0, 0.1)}, {})
             sample, self._sampled_s = LoadSample(self._sampled_s, usage, load), self.now_s
-            if change := self.detector.add(load, self.now_s - sample.since_s):
+            if change := self.phases.add(sample, self.now_s):
                 upsets.append(Upset(Cause.LOAD, str(change)))
         return Tick(self.now_s, {"control": self._batch(behaviour)}, sample, upsets)
 

@@ -8,33 +8,19 @@ import fcntl
 import mmap
 import os
 import struct
-import sys
 import threading
 import time
 
-from rtaffinity.latency import libc
+from rtaffinity.latency import perf
 
 TIME_OFFSET = 8
 RAW_OFFSET = 20
 """Where a record holds its time, and the tracepoint's fields."""
 
-_PERF_EVENT_OPEN = {
-    ("x86_64", 64): 298,
-    ("x86_64", 32): 336,
-    ("i686", 32): 336,
-    ("aarch64", 64): 241,
-    ("aarch64", 32): 364,
-    ("armv7l", 32): 364,
-    ("armv8l", 32): 364,
-    ("riscv64", 64): 241,
-    ("loongarch64", 64): 241,
-}
-_WORD_BITS = sys.maxsize.bit_length() + 1
 _TYPE_TRACEPOINT = 2
 _SAMPLE_TIME, _SAMPLE_RAW = 1 << 2, 1 << 10
 _DISABLED, _WATERMARK, _USE_CLOCKID = 1 << 0, 1 << 14, 1 << 25
-_FD_CLOEXEC = 8
-_IOC_ENABLE, _IOC_SET_FILTER = 0x2400, 0x40002406 | _WORD_BITS // 8 << 16
+_IOC_ENABLE, _IOC_SET_FILTER = 0x2400, 0x40002406 | perf.WORD_BITS // 8 << 16
 _RECORD_SAMPLE = 9
 _ATTRIBUTES = struct.Struct("=IIQQQQQI40xi")  # struct perf_event_attr, up to clockid.
 _HEADER = struct.Struct("=I2xH")
@@ -52,8 +38,6 @@ class Ring:
         """`size` is a power of two. Raises OSError."""
         self.size = max(size, mmap.PAGESIZE)
         self.record_size = 0
-        if not (number := _PERF_EVENT_OPEN.get((os.uname().machine, _WORD_BITS))):
-            raise OSError(errno.ENOSYS, f"not supported on {os.uname().machine}")
         attributes = _ATTRIBUTES.pack(
             _TYPE_TRACEPOINT,
             _ATTRIBUTES.size,
@@ -65,7 +49,7 @@ class Ring:
             self.size,  # Waking a reader interrupts the traced CPU, so do it as seldom as can be.
             time.CLOCK_MONOTONIC,
         )
-        descriptor = libc.call("syscall", number, attributes, -1, cpu, -1, _FD_CLOEXEC)
+        descriptor = perf.open_event(attributes, cpu=cpu)
         try:
             # As bytes, the argument would be limited to 1024 of them.
             fcntl.ioctl(descriptor, _IOC_SET_FILTER, bytearray(condition.encode() + b"\0"))
