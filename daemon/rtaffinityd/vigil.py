@@ -73,12 +73,13 @@ class Stream:
         self._older, self._newer = Tally(goal), Tally(goal)
         self._newer_from_s = now_s
         self._bursts = Bursts(goal.burst_gap)
-        self.samples = self._misses = 0
+        self.samples = self.latest_misses = self._misses = 0
         self._memory = _TenMinutes()
         self._alarm, self._alarm_s = "", -math.inf
 
     def add(self, batch: Batch, now_s: float) -> None:
         if now_s - self._from_s <= WARM_UP_S:
+            self.latest_misses = count_above(batch, self._goal.limit_us)
             return
         if len(batch.latency_us):
             self._gap_s, self._heard_s = now_s - self._heard_s, now_s
@@ -86,7 +87,7 @@ class Stream:
             self._older, self._newer, self._newer_from_s = self._newer, Tally(self._goal), now_s
         before = self._newer.misses
         self._newer.add(batch)
-        misses = self._newer.misses - before
+        self.latest_misses = misses = self._newer.misses - before
         if misses:
             self._count(batch, misses, now_s)
         else:
@@ -184,10 +185,13 @@ class Vigil:
             elif tests_too:
                 self.tasks[name] = Tested(goal, job.tested[name], Plan(job.limits.window_s))
 
-    def add(self, batches: Mapping[str, Batch], now_s: float) -> None:
-        self.now_s = now_s
+    def add(self, batches: Mapping[str, Batch], now_s: float) -> int:
+        """Returns the misses among them, system tests aside."""
+        self.now_s, misses = now_s, 0
         for name in batches.keys() & self.tasks.keys():
-            self.tasks[name].add(batches[name], now_s)
+            (task := self.tasks[name]).add(batches[name], now_s)
+            misses += task.latest_misses if isinstance(task, Stream) else 0
+        return misses
 
     def recent(self) -> dict[str, Tally]:
         return {name: task.recent(self.now_s) for name, task in self.tasks.items()}
