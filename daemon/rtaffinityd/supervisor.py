@@ -4,7 +4,7 @@ At rest it only watches. When a need arises it asks the gate, reads the load, tr
 for that load, and searches only if that fails and the mode and the back-off allow it.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import StrEnum
 
 from rtaffinity.config.units import format_duration
@@ -21,6 +21,9 @@ from rtaffinity.tuning.result import Outcome, Result
 from rtaffinity.tuning.rig import Rig
 from rtaffinity.tuning.window import Plan
 from rtaffinityd.backoff import AFTER_FAULT_S, AFTER_UNMET_S, Backoff
+from rtaffinityd.foresight import Foresight
+from rtaffinityd.need import Need
+from rtaffinityd.rounds import Round, Rounds
 from rtaffinityd.site import Site
 from rtaffinityd.vigil import Vigil
 
@@ -42,19 +45,10 @@ class State(StrEnum):
     PAUSED = "paused"
 
 
-@dataclass(frozen=True)
-class Need:
-    reason: str
-    is_miss: bool = False
-    is_asked: bool = False
-    improve: bool = False
-    must_move: bool = False
-    may_search: bool = True
-
-
 class Supervisor:
     def __init__(self, site: Site, job: Job, mode: Mode, now_s: float) -> None:
         self._site, self._job, self._mode = site, job, mode
+        self._foresight, self._rounds = Foresight(site, job), Rounds(site, job)
         self.vigil = Vigil(job, now_s)
         self.progress = Progress()
         self.trials = 0
@@ -86,6 +80,11 @@ class Supervisor:
             )
         if self._activity:
             return self._activity
+        for phase, round_ in self._rounds.waiting.items():
+            return (
+                State.SEARCHING,
+                f"{round_.need.reason}; the search goes on when phase {phase.number} returns",
+            )
         if not self._job.among(site.present()).goals:
             return State.WAITING, "no critical task is running"
         return State.HOLDING, site.flaw or ("a placement is held" if site.held else "nothing needs to move")
@@ -93,10 +92,12 @@ class Supervisor:
     @property
     def is_retuning(self) -> bool:
         """Whether an operator's request is waiting or being served."""
-        return bool(self._request) or self._is_serving_request
+        is_waiting = any(round_.need.is_asked for round_ in self._rounds.waiting.values())
+        return bool(self._request) or self._is_serving_request or is_waiting
 
     def step(self, tick: Tick) -> None:
-        self.vigil.add(tick.batches, tick.now_s)
+        self._foresight.add(tick, self.vigil.add(tick.batches, tick.now_s))
+        self._request = self._rounds.heed(tick) or self._request
         for upset in tick.upsets:
             self._heed(upset)
         progress, before = self.progress, self.progress.trials
@@ -119,6 +120,7 @@ class Supervisor:
             self._start()
 
     def close(self) -> None:
+        self._rounds.close()
         self._steps.close()
 
     def _start(self) -> None:
@@ -129,6 +131,8 @@ class Supervisor:
         self._site.note(Decision(upset.cause, upset.text))
         self._not_before_s, self._must_review, self._recalled = 0.0, True, []
         self._is_suspect = upset.cause is Cause.LOAD and self.vigil.is_suspect() and not self.progress.window
+        if self._site.phases.outlook:  # Each phase can now be searched alone, so no window need span them.
+            self.progress.load_upsets = 0
         # A trial's own window judges it, and may well outlast a change that the trial caused.
         if not self.progress.trying:
             self.vigil.restart(tests_too=upset.cause is not Cause.LOAD)
@@ -141,6 +145,9 @@ class Supervisor:
             scenario, self._is_serving_request = None, need.is_asked
             try:
                 if not (yield from self._is_allowed(need)):
+                    continue
+                if (round_ := self._rounds.due()) and round_.need is need:
+                    yield from self._search(need, scenario := round_.scenario, round_)
                     continue
                 self._activity = State.CHECKING, need.reason
                 rig = Rig(self._site, self._job.among(self._site.present()), Progress())
@@ -182,6 +189,12 @@ class Supervisor:
                 if request := self._request:
                     self._request = None
                     site.note(Decision("forbidden", f"{request.reason}, but {self.state[1]}"))
+            elif self._foresight.is_due(tick.now_s):
+                if (yield from self._foresight.switch()):
+                    self.vigil.restart()  # What it missed before its phase came does not count against it.
+                    self._not_before_s = 0.0
+            elif self._foresight.is_turning(tick.now_s):
+                continue
             elif self._request or tick.now_s >= self._not_before_s:
                 if need := self._need():
                     return need
@@ -191,6 +204,8 @@ class Supervisor:
         site, request, self._request = self._site, self._request, None
         if request:
             return request
+        if round_ := self._rounds.due():
+            return round_.need
         present = site.present()
         if (
             self._mode is Mode.ENFORCE
@@ -217,6 +232,7 @@ class Supervisor:
         return not forbidden
 
     def _forbid(self, need: Need, why: str) -> None:
+        self._rounds.give_up()
         if need.is_miss:
             self._remember_miss()
         if need.is_asked or not self._is_forbidden:
@@ -249,19 +265,32 @@ class Supervisor:
                 "unmet", f"{need.reason}, and mode enforce tries nothing", scenario, AFTER_UNMET_S
             )
         cooling_s = self._backoff.until_s(scenario) - self.vigil.now_s
-        if cooling_s > 0 and not need.is_asked:
+        if cooling_s > 0 and not need.is_asked and not self._rounds.deserves_another_try():
             return self._wait(State.BACKOFF, f"{need.reason}, but a search failed under this load", cooling_s)
         if self.vigil.now_s - self._progress_s > PROGRESS_LASTS_S:
             self.progress = Progress()
-        self._activity = State.SEARCHING, need.reason
+            self._rounds.forget()
         self._site.note(Decision("search", need.reason, {"load": scenario.load}))
+        return (yield from self._search(need, scenario, self._rounds.open(need, scenario, self.vigil.now_s)))
+
+    def _search(self, need: Need, scenario: Scenario, round_: Round | None) -> Steps[None]:
+        """With a round, only for as long as the phase lasts."""
+        self._activity = State.SEARCHING, need.reason
+        self.progress = progress = round_.progress if round_ else self.progress
         try:
-            result = yield from search(self._site, self._job, self.progress, need.improve, need.must_move)
+            result = yield from (
+                self._rounds.play(round_)
+                if round_
+                else search(self._site, self._job, progress, need.improve, need.must_move)
+            )
         finally:
             self._progress_s, self._activity = self.vigil.now_s, None
-        if result.upset and result.upset.cause is not Cause.BUDGET:
+            self.progress = Progress() if round_ else progress
+        if result and result.upset and result.upset.cause is not Cause.BUDGET:
             raise Interrupted(result.upset)
-        return self._settle(need, scenario, result)
+        if result:
+            self.progress = progress
+            self._settle(need, scenario, result)
 
     def _switch(self, need: Need, scenario: Scenario, rig: Rig) -> Steps[bool]:
         """Go to what met the deadlines under this load before. It needs only a glance to be kept."""

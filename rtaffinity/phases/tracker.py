@@ -50,6 +50,15 @@ class Outlook:
         """How far from `end_s` it may well end."""
         return _LEAST_SPREAD_S + 1.5 * max(map(abs, self.errors_s))
 
+    @property
+    def earliest_end_s(self) -> float:
+        return self.end_s - self.spread_s
+
+    @property
+    def overdue_s(self) -> float:
+        """If no reading has shown the next phase by then, the cycle is broken."""
+        return self.end_s + self.spread_s + SHOWN_WITHIN_S
+
 
 class Tracker:
     def __init__(self) -> None:
@@ -139,14 +148,14 @@ class Tracker:
         if not outlook:
             return
         due, share = outlook.following, 0.0
-        if now_s > outlook.end_s - outlook.spread_s - SHOWN_WITHIN_S:
+        if now_s > outlook.earliest_end_s - 2 * SHOWN_WITHIN_S:
             share = _headway(sample.load, outlook.phase.sample.load, due.sample.load)
         self._due_age_s = self._due_age_s + share * (now_s - sample.since_s) if share > _STIRRING else 0.0
         if share >= _ARRIVED:
             start_s, record = now_s - self._due_age_s, track.records.get(due)
             end_s = start_s + min(list(record.forecaster.lengths)[-CONTEXT:]) if record else None
             self.phase, self.outlook = due, self._outlook(track, [*history, due], start_s, end_s)
-        if self.outlook and now_s > self.outlook.end_s + self.outlook.spread_s + SHOWN_WITHIN_S:
+        if self.outlook and now_s > self.outlook.overdue_s:
             self.outlook = None
 
     def _outlook(
