@@ -30,18 +30,24 @@ class Certainty(StrEnum):
     SLIGHT = "slight"
     GAIN = "gain"
     UNCLEAR = "unclear"
+    DISPUTED = "disputed"
     TANGLED = "tangled"
     UNTESTED = "untested"
     FIXED = "fixed"
 
     @property
+    def is_known(self) -> bool:
+        return self in (Certainty.CLEAR, Certainty.ROUGH, Certainty.SLIGHT, Certainty.GAIN)
+
+    @property
     def words(self) -> str:
         return {
             Certainty.CLEAR: "clear",
-            Certainty.ROUGH: "rough: every trial that broke it was cut short",
+            Certainty.ROUGH: "rough: it rests on trials that were cut short",
             Certainty.SLIGHT: "too small to matter",
             Certainty.GAIN: "breaking it seems to help",
             Certainty.UNCLEAR: "the trials cannot tell: it may cost nothing",
+            Certainty.DISPUTED: "the model and the measurement disagree",
             Certainty.TANGLED: "the trials cannot tell: it never changed by itself",
             Certainty.UNTESTED: "the trials cannot tell: it was never varied",
             Certainty.FIXED: "no allowed placement nearby breaks it",
@@ -61,7 +67,7 @@ class Cost:
     cost_us: float | None = None
     low_us: float | None = None
     high_us: float | None = None
-    """The range holds the truth nine times in ten, if the model is right."""
+    """The model's 90 % interval."""
     start: Assignment | None = None
     """Where the moves start, if not at the accepted placement."""
     moves: Assignment | None = None
@@ -70,7 +76,7 @@ class Cost:
 
     @property
     def is_known(self) -> bool:
-        return self.certainty in (Certainty.CLEAR, Certainty.ROUGH, Certainty.SLIGHT, Certainty.GAIN)
+        return self.certainty.is_known
 
 
 def costs(subject: Subject) -> list[Cost]:
@@ -90,7 +96,9 @@ def costs(subject: Subject) -> list[Cost]:
     others: list[Cost] = []
     for cost in sorted(here.other_costs(list(found)), key=lambda cost: -(cost.cost_us or 0)):
         # One move may break several relations, and has one cost.
-        if cost.is_known and all(cost.moves != shown.moves for shown in (*found.values(), *others)):
+        if (cost.is_known or cost.measured_us) and all(
+            cost.moves != shown.moves for shown in (*found.values(), *others)
+        ):
             others.append(cost)
     return [*found.values(), *others[:MAX_OTHERS]]
 
@@ -132,7 +140,7 @@ class _Standpoint:
         limit = len(seen) + MAX_OTHERS_WEIGHED
         for literal in self._general:
             holds = self._truth.of(literal)
-            if len(seen) < limit and holds.tobytes() not in seen and not self._doubt(literal, kept):
+            if len(seen) < limit and holds.tobytes() not in seen and self._support(literal, kept).is_known:
                 seen.add(holds.tobytes())
                 yield self.cost(literal, kept)
 
@@ -153,9 +161,14 @@ class _Standpoint:
         cost_us, low_us, high_us = (float(us[typical]) for us in (hit.median_us, hit.low_us, hit.high_us))
         start, end = map(subject.space.assignment, (self._start, rows[typical]))
         before_us, after_us = (self._measured_us(assignment, task) for assignment in (start, end))
+        certainty = self._certainty(self._support(literal, kept), low_us, high_us, task)
+        if before_us and after_us:
+            noise_us = SLIGHT * max(before_us, after_us)
+            if not low_us - noise_us <= after_us - before_us <= high_us + noise_us:
+                certainty = Certainty.DISPUTED
         return Cost(
             *facts,
-            self._doubt(literal, kept) or self._certainty(in_trials, low_us, high_us, task),
+            certainty,
             int(in_trials.sum()),
             task,
             cost_us,
@@ -179,24 +192,27 @@ class _Standpoint:
             steps = steps[drawback[steps] == drawback[steps].min()]
         return steps[:: 1 + (len(steps) - 1) // MAX_EXAMPLES]
 
-    def _doubt(self, literal: Literal, kept: Body) -> Certainty | None:
-        """The model blames something for every slow trial. To be believed it needs two that differ in this."""
+    def _support(self, literal: Literal, kept: Body) -> Certainty:
+        """The model blames something for any slow trial. Believe it if two trials differ in this alone."""
         truth = self._subject.evaluator.on(self._told)
         holds = truth.of(literal)
         if holds.all() or not holds.any():
             return Certainty.UNTESTED
+        traits: NDArray[np.generic]
         if literal in kept:
             traits, slack = truth.each([other for other in kept if other != literal]).T, 0
         else:
             traits, slack = self._told, 1
-        unlike = (traits[holds, None] != traits[~holds]).sum(axis=2)
-        return Certainty.TANGLED if unlike.min() > slack else None
+        pairs = (traits[holds, None] != traits[~holds]).sum(axis=2) <= slack
+        if pairs[self._measured[holds]][:, self._measured[~holds]].any():
+            return Certainty.CLEAR
+        return Certainty.ROUGH if pairs.any() else Certainty.TANGLED
 
-    def _certainty(self, broken: NDArray[np.bool_], low_us: float, high_us: float, task: str) -> Certainty:
+    def _certainty(self, support: Certainty, low_us: float, high_us: float, task: str) -> Certainty:
+        if not support.is_known:
+            return support
         if max(-low_us, high_us) < SLIGHT * self._latency_us[task].median_us[0]:
             return Certainty.SLIGHT
         if low_us <= 0 <= high_us:
             return Certainty.UNCLEAR
-        if not self._measured[broken].any():
-            return Certainty.ROUGH
-        return Certainty.CLEAR if low_us > 0 else Certainty.GAIN
+        return Certainty.GAIN if high_us < 0 and support is Certainty.CLEAR else support

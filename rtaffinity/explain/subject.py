@@ -66,7 +66,7 @@ class Subject:
     def headline(self) -> str:
         moved = self.experience.assignment is not None
         return {
-            (Outcome.MET, True): "Every deadline is met",
+            (Outcome.MET, True): "Every deadline was met",
             (Outcome.MET, False): "Every deadline was met already, and nothing was changed",
             (Outcome.BEST, True): "The lowest tail that was found",
             (Outcome.BEST, False): "No placement was clearly better, so nothing was changed",

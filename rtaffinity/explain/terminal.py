@@ -94,7 +94,7 @@ def _show_costs(explanation: Explanation) -> None:
     if not explanation.costs:
         say("The trials cannot tell.")
         return
-    say("Estimates of a model fitted to the trials. A range holds the truth nine times in ten.")
+    say("Estimates of a model fitted to the trials, with its 90 % intervals.")
     for cost in explanation.costs:
         _show_cost(cost, has_rule=bool(explanation.subject.bodies))
 
@@ -148,7 +148,7 @@ def show_judgement(subject: Subject, judgement: Judgement) -> None:
             say(f"\n  fails: {failure.literal}\n  needs: {failure.phrase}\n  found: {failure.found}")
     _show_trial(judgement.trial)
     if judgement.expected:
-        say("\nEstimated, not measured. A range holds the truth nine times in ten.")
+        say("\nNot measured: the model's estimates, with its 90 % intervals.")
         worst = sorted(judgement.expected.items(), key=lambda pair: -pair[1].median_us)
         rows = [(task, *map(show_us, (us.median_us, us.low_us, us.high_us))) for task, us in worst]
         _table(("TASK", "TAIL", "FROM", "TO"), rows, "task")

@@ -38,7 +38,7 @@ class Cell:
     accepted: bool
     low: float | None = None
     high: float | None = None
-    """Of a prediction: the range that holds the truth nine times in ten."""
+    """Of a prediction: the model's 90 % interval."""
 
 
 @dataclass(frozen=True)
