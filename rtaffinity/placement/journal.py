@@ -60,7 +60,7 @@ class Journal:
                 continue
             except OSError as error:
                 raise Error(f"cannot read the undo record {path}: {error.strerror}") from error
-            except (ValueError, LookupError, TypeError):
+            except (ValueError, LookupError, TypeError, RecursionError):
                 pass
             damaged = True
         remark = f"the undo record {self.path} and its spare copy are damaged"
