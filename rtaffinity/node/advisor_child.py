@@ -62,7 +62,7 @@ class Counsel:
         experience = replace(experience, time_s=time.time())
         try:
             if experience.assignment:
-                policy = self._search.policy(experience.assignment)
+                policy = self._search.policy(experience.assignment, placement_matters=True)
                 check_policy(
                     policy,
                     self._search.problem,

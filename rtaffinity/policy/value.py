@@ -30,6 +30,10 @@ class Policy:
         if self.inferred == 0:
             return f"{measured} Nothing is inferred."
         others = "all others" if self.inferred is None else f"{self.inferred} more"
+        if not self.excluded:
+            return (
+                f"{measured} Inferred: {others} that it covers; with no failure to compare, that is a guess."
+            )
         return f"{measured} Inferred: {others} that it covers; {self.precision:.0%} are expected to hold."
 
     def to_dict(self) -> dict[str, Any]:

@@ -5,17 +5,18 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, SupportsFloat
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rtaffinity.chains import suggest_assignments
 from rtaffinity.errors import InputError
 from rtaffinity.model.experience import Neighbour
-from rtaffinity.model.problem import Assignment, Problem
+from rtaffinity.model.problem import Assignment, Problem, Role
 from rtaffinity.model.relations import Relation
 from rtaffinity.model.strategy import Strategy as StrategyName
 from rtaffinity.model.trial import Trial
 from rtaffinity.search.gp import SmalGp
 from rtaffinity.search.paper import STRATEGIES
-from rtaffinity.search.space import Row, Space
+from rtaffinity.search.space import Row, Rows, Space
 from rtaffinity.search.strategy import Context, History, StrategyFactory
 from rtaffinity.search.surrogate import Surrogate
 
@@ -86,12 +87,27 @@ class Search:
         """The model of latency that the trials so far give, whichever strategy chose them."""
         return Surrogate(self.problem, self._trials, self._context.past, self._context.knowledge)
 
-    def policy(self, accepted: Assignment | None = None) -> "Policy":
-        """The rule that explains the trials. It covers `accepted`."""
+    def policy(self, accepted: Assignment | None = None, *, placement_matters: bool = False) -> "Policy":
+        """The rule that explains the trials. It covers `accepted`.
+
+        `placement_matters` says that `accepted` beat the placement in force. If no trial failed,
+        none shows why, and the rule keeps close to what was measured.
+        """
         from rtaffinity.policy import learn_policy
+        from rtaffinity.policy.outcomes import verdicts
 
         chance = self.surrogate().chance
+        if placement_matters and all(verdicts(self.problem, self._trials, accepted)):
+            chance = self._chance_near_tried
         return learn_policy(self.problem, self.trials, chance, self._context.knowledge, accepted, self._seed)
+
+    def _chance_near_tried(self, rows: Rows) -> NDArray[np.float64]:
+        """Each measured task, and the others together, may be where the cause lies."""
+        measured = np.array([task.role is Role.CRITICAL for task in self.problem.tasks])
+        weights = np.where(measured, 1.0, 0.5 / max(1, np.count_nonzero(~measured)))
+        tried = self.space.rows(trial.assignment for trial in self._trials)
+        moved = ((rows[:, None] != tried) @ weights).min(axis=1, initial=len(weights))
+        return np.asarray(0.5**moved)
 
     def _suggest_plan(self) -> None:
         """Once, queue what a model of the chains in `after` finds best."""
