@@ -50,7 +50,7 @@ class Measurement:
         return Trial(
             self.assignment,
             {name: tally.estimate_us for name, tally in self.tallies.items() if tally.samples},
-            cut_short=None in self.percentiles_us.values(),
+            cut_short=any(tally.estimate_us != tally.percentile_us for tally in self.tallies.values()),
             starved=self.ending is Ending.HARMFUL,
         )
 

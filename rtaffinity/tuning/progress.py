@@ -14,7 +14,7 @@ PATIENCE_WITH_LOAD = 3
 class Progress:
     scenario: Scenario | None = None
     measurements: list[Measurement] = field(default_factory=list)
-    """The latest of each assignment tried in that scenario."""
+    """The latest of each assignment tried in that scenario, in the order of their first trials."""
     trials: int = 0
     misses: int = 0
     """Deadlines missed while a trial was in force."""
@@ -37,8 +37,9 @@ class Progress:
         self.scenario = scenario
 
     def record(self, measurement: Measurement) -> None:
-        others = [old for old in self.measurements if old.assignment != measurement.assignment]
-        self.measurements = [*others, measurement]
+        tried = [old.assignment for old in self.measurements]
+        place = tried.index(measurement.assignment) if measurement.assignment in tried else len(tried)
+        self.measurements[place : place + 1] = [measurement]
 
     def _still_holds(self, old: Scenario, new: Scenario) -> bool:
         return new.same_as(old if self.heeds_load else Scenario(old.problem, old.hardware, new.load))

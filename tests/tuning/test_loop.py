@@ -69,6 +69,7 @@ def test_a_maximum_fails_a_placement_whose_percentile_holds():
     plant = SimulatedPlant(only((1, 1), GOOD, spiky), max_us=1000)
 
     assert (plant.search().outcome, plant.in_force) == (Outcome.MET, (1, 1))
+    assert all(trial.cut_short for trial in plant.told[:-1])
 
 
 @pytest.mark.parametrize("rate_hz", [0, 20])
