@@ -1,0 +1,30 @@
+"""What an earlier search or an earlier boot would have left, without the wait."""
+
+import shutil
+
+from rtaffinity import paths
+from rtaffinity.host import read_host
+from rtaffinity.node.memory import Held, Memory
+from rtaffinity.placement import Placer
+from rtaffinity.policy import Policy
+
+
+def memory():
+    def fail(text):
+        raise AssertionError(text)
+
+    return Memory(paths.run_dir(), paths.state_dir(), fail)
+
+
+def store(**cpus):
+    """A daemon that starts now applies this assignment, as it does after a reboot."""
+    placement = {task: frozenset({cpu}) for task, cpu in cpus.items()}
+    hardware = read_host().fingerprint.to_dict()
+    memory().hold(Held(cpus, placement, hardware, dict.fromkeys(cpus, 1), Policy(("assign(_).",))))
+
+
+def reboot():
+    """The kernel forgets every placement, and the run directory is empty."""
+    with Placer(paths.run_dir()) as placer:
+        placer.release()
+    shutil.rmtree(paths.run_dir())
