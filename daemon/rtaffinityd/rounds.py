@@ -180,7 +180,7 @@ class Rounds:
             round_.left_s = tick.now_s
             tick = yield
         # The trials that ended since the change were judged under the wrong load.
-        changed_s = tick.now_s - min(self._site.phases.detector.age_s, 2 * SHORTEST_S)
+        changed_s = self._site.phases.start_s
         progress.measurements = next(
             (kept for at_s, kept in reversed(recorded) if at_s < changed_s), recorded[0][1]
         )

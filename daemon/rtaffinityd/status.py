@@ -1,13 +1,14 @@
 """The daemon's state as plain data, for the socket and the metrics."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rtaffinity.config.values import Mode, TaskConfig
 from rtaffinity.model.goal import Verdict
 from rtaffinity.model.problem import Assignment, Role
 from rtaffinity.model.tally import Tally
 from rtaffinity.node.view import present_cpus
+from rtaffinityd.phase_status import NodePhase, TaskPhase, node_phase, task_phase
 from rtaffinityd.real_site import RealSite
 from rtaffinityd.supervisor import State, Supervisor
 from rtaffinityd.vigil import Vigil
@@ -30,6 +31,7 @@ class TaskStatus:
     samples: int = 0
     misses: int = 0
     remark: str | None = None
+    phase: TaskPhase | None = None
 
 
 @dataclass(frozen=True)
@@ -46,16 +48,19 @@ class Status:
     trials: int
     tasks: dict[str, TaskStatus]
     warnings: list[str]
+    phase: NodePhase | None
 
 
 def read_tasks(site: RealSite, vigil: Vigil, failures: Mapping[str, str]) -> dict[str, TaskStatus]:
     def recent(name: str) -> Tally | None:  # One at a time, as each holds a whole histogram.
         return vigil.tasks[name].recent(vigil.now_s) if name in vigil.tasks else None
 
-    return {
-        task.name: _task_status(site, task, recent(task.name), failures.get(task.name))
-        for task in site.config.tasks
-    }
+    def read(task: TaskConfig) -> TaskStatus:
+        status = _task_status(site, task, recent(task.name), failures.get(task.name))
+        phase = task_phase(site.phases.tasks, task.name, vigil.now_s)
+        return replace(status, phase=phase) if phase else status
+
+    return {task.name: read(task) for task in site.config.tasks}
 
 
 def read_status(site: RealSite, supervisor: Supervisor, tasks: dict[str, TaskStatus]) -> Status:
@@ -75,6 +80,7 @@ def read_status(site: RealSite, supervisor: Supervisor, tasks: dict[str, TaskSta
         supervisor.trials,
         tasks,
         warnings[:20],
+        node_phase(site.phases, supervisor.vigil.now_s),
     )
 
 

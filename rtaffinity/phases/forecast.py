@@ -14,7 +14,7 @@ Floats = NDArray[np.float64]
 _RECENT = 16  # Phases that the simple estimate and the median rest on.
 _MOMENTS_KEPT = 8  # Of each phase, to train on.
 _STEPS = 40
-_FADE = 0.9  # Of the methods' record, with each phase.
+_FADE = 0.95  # Of the methods' record, with each phase.
 _LEAST_SCORED = 3
 _LEAST_ADVANTAGE = 0.1
 _LIKENESS = 0.1  # Earlier lengths that differ by this factor, less one, make a precedent count 1/e.
@@ -80,7 +80,8 @@ class Forecaster:
         """Take a whole phase. Returns what each method said before it knew the end."""
         said = {method: self.left(moments, method) for method in Method} if self.lengths else {}
         if said:
-            self._score(np.mean((np.array([*said.values()]) - (length - moments.ages)) ** 2, axis=1))
+            errors = np.array([*said.values()]) - (length - moments.ages)
+            self._score(length * np.mean(errors**2, axis=1))
         self.lengths.append(length)
         self._past.append(moments.thinned())
         self._learnt += 1
@@ -99,12 +100,13 @@ class Forecaster:
         return np.asarray((weighted / total)[outlived] - moments.ages)
 
     def _score(self, squared_errors: Floats) -> None:
-        """A method must win in sum, and phase by phase, as one odd phase can decide a sum."""
+        """One odd phase can swamp the sums, so a method that wins most phases needs no margin there."""
         simple = squared_errors[0]
         advantage = (simple - squared_errors) / (simple + squared_errors + 1e-12)
         self._squared_error += (1 - _FADE) * (squared_errors - self._squared_error)
         self._advantage += (1 - _FADE) * (advantage - self._advantage)
-        is_proven = (self._advantage > _LEAST_ADVANTAGE) & (self._learnt >= _LEAST_SCORED)
+        wins_clearly = self._squared_error < (1 - _LEAST_ADVANTAGE) * self._squared_error[0]
+        is_proven = (wins_clearly | (self._advantage > _LEAST_ADVANTAGE)) & (self._learnt >= _LEAST_SCORED)
         is_proven[0] = True
         self.method = list(Method)[int(np.argmin(np.where(is_proven, self._squared_error, np.inf)))]
 

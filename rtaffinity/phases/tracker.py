@@ -69,6 +69,7 @@ class Tracker:
         """The latest last."""
         self.phase: Phase | None = None
         """The present one. One that was due counts from its first reading, before the detector is sure."""
+        self.start_s = 0.0
         self.outlook: Outlook | None = None
         self._history: deque[Phase] = deque(maxlen=_HISTORY)
         self._numbers = count(1)
@@ -143,7 +144,7 @@ class Tracker:
         return None
 
     def _look_ahead(self, track: Track[Phase], sample: LoadSample, now_s: float) -> None:
-        self.phase, history = track.label, list(self._history)
+        self.phase, self.start_s, history = track.label, track.start_s, list(self._history)
         self.outlook = outlook = self._outlook(track, history, track.start_s, track.end_s)
         if not outlook:
             return
@@ -154,7 +155,8 @@ class Tracker:
         if share >= _ARRIVED:
             start_s, record = now_s - self._due_age_s, track.records.get(due)
             end_s = start_s + min(list(record.forecaster.lengths)[-CONTEXT:]) if record else None
-            self.phase, self.outlook = due, self._outlook(track, [*history, due], start_s, end_s)
+            self.phase, self.start_s = due, start_s
+            self.outlook = self._outlook(track, [*history, due], start_s, end_s)
         if self.outlook and now_s > self.outlook.overdue_s:
             self.outlook = None
 

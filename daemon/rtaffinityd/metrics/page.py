@@ -15,6 +15,7 @@ from rtaffinity.cli.output import printable
 from rtaffinity.config.values import Mode
 from rtaffinity.cpulist import format_cpu_list
 from rtaffinity.model.goal import Verdict
+from rtaffinity.phases.tasks import Level
 from rtaffinityd.desk import Desk
 from rtaffinityd.metrics.cost import Cost
 from rtaffinityd.metrics.counts import BOUNDS_US, Counts, TaskCounts
@@ -59,7 +60,8 @@ def render(desk: Desk, counts: Counts, cost: Cost) -> Iterator[bytes]:
     """In pieces of a millisecond or two. Ticks may come between them, but not within one histogram."""
     status = desk.status()
     yield b""
-    for families in (_latency(counts), _tasks(status), _tuning(status, desk, counts), _daemon(cost)):
+    tuning = _tuning(status, desk, counts)
+    for families in (_latency(counts), _tasks(status), _phases(status), tuning, _daemon(cost)):
         for family in families:
             yield from family.pieces()
 
@@ -99,6 +101,19 @@ def _tasks(status: Status) -> Iterator[_Family]:
     )
     yield _gauge("placement_info", "Where the task may run now.", places)
     yield _gauge("assigned_cpu", "The task's first CPU, as accepted.", _by("task", status.assignment or {}))
+
+
+def _phases(status: Status) -> Iterator[_Family]:
+    phase = status.phase
+    yield _gauge("phase", "The number of the present phase of the load.", _only(phase.number if phase else 0))
+    yield _gauge("phase_regular", "1 while the cycle is acted on.", _only(bool(phase and phase.next)))
+    if phase and phase.left_s is not None:
+        yield _gauge("phase_left_seconds", "The predicted time left in that phase.", _only(phase.left_s))
+    phases = {name: task.phase for name, task in status.tasks.items() if task.phase}
+    high = {name: of.level is Level.HIGH for name, of in phases.items()}
+    yield _gauge("task_phase_high", "1 in the task's high phase, and 0 in its low one.", _by("task", high))
+    left = {name: of.left_s for name, of in phases.items() if of.left_s is not None}
+    yield _gauge("task_phase_left_seconds", "The predicted time left in the task's phase.", _by("task", left))
 
 
 def _tuning(status: Status, desk: Desk, counts: Counts) -> Iterator[_Family]:

@@ -27,6 +27,12 @@ def command(as_json: bool) -> None:
         say(f"Held    {show_assignment(status['assignment'])}")
     if status["trying"]:
         say(f"Trying  {show_assignment(status['trying'])}")
+    if phase := status.get("phase"):
+        then = f", then phase {phase['next']}" if phase["next"] else ""
+        say(f"Phase   {phase['number']} for {phase['age_s']:.0f} s{_time_left(phase)}{then}")
+    for name, task in tasks.items():
+        if phase := task.get("phase"):
+            say(printable(f"        {name} is {phase['level']}{_time_left(phase)}"))
     say(f"Trials  {status['trials']} since the daemon started\n")
     say_table(_HEADER, (_row(name, task) for name, task in tasks.items()))
     say_rule(status)
@@ -35,6 +41,10 @@ def command(as_json: bool) -> None:
     for number, warning in enumerate([*status["warnings"], *remarks]):
         say("\n" * (number == 0) + printable(f"warning: {warning}"), colour="yellow")
     return None
+
+
+def _time_left(phase: control.Reply) -> str:
+    return "" if phase["left_s"] is None else f", about {phase['left_s']:.0f} s left"
 
 
 def _has_own_remark(task: control.Reply) -> bool:

@@ -1,0 +1,111 @@
+"""What foresight is worth: `python -m benchmarks.phases live`, or `traces FILE.csv...`.
+
+`live` needs root and two CPUs. It runs four daemons side by side for four minutes, each on a real process of
+its own: with and without foresight, on a cycle and on random phases. The process counts its own misses.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import yaml
+
+from rtaffinity.cli.output import say_table
+from rtaffinity.model.network import Network
+from rtaffinity.phases.forecast import Floats
+from rtaffinity.phases.reading import read_trace
+from rtaffinity.phases.replay import Span, Trace, find_threshold, judged, replay, score, scores
+from rtaffinity.phases.tasks import Level
+
+CYCLER = Path(__file__).parents[1] / "tests/phases/cycler.py"
+PHASES, LEARNING = 19, 9
+BLIND = "from rtaffinity.phases.tracker import Tracker; Tracker._outlook = lambda *_: None\n"
+DAEMON = "from rtaffinityd.main import main; main()"
+
+
+def run(lengths_s: list[float], foresees: bool) -> list[int]:
+    """The misses and the moves after the phases that are left for learning."""
+    cpus = sorted(os.sched_getaffinity(0))[:2]
+    with tempfile.TemporaryDirectory(prefix="rta-") as home, ExitStack() as stack:
+        env = os.environ | {"RTAFFINITY_RUN_DIR": f"{home}/run", "RTAFFINITY_STATE_DIR": f"{home}/state"}
+        stack.callback(
+            subprocess.run, [sys.executable, "-m", "rtaffinity", "release"], env=env, capture_output=True
+        )
+        command = [sys.executable, str(CYCLER), "loop", *map(str, (*cpus, *lengths_s))]
+        cycler = stack.enter_context(subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True))
+        stack.callback(cycler.kill)
+        task = {"match": {"pid": cycler.pid}, "deadline": "200us", "percentile": 99, "latency": "reported"}
+        config = Path(home, "rtaffinity.yaml")
+        config.write_text(yaml.safe_dump({"mode": "tune", "cpus": cpus, "tasks": {"loop": task}}))
+        command = [sys.executable, "-c", DAEMON if foresees else BLIND + DAEMON, "--config", str(config)]
+        log = stack.enter_context(Path(home, "daemon.log").open("w"))
+        daemon = stack.enter_context(subprocess.Popen(command, env=env, stderr=log))
+        stack.callback(daemon.terminate)
+        by_phase = np.loadtxt(cycler.communicate()[0].splitlines(), dtype=int)
+        if daemon.poll() is not None:
+            sys.exit(Path(log.name).read_text())
+    print(f"foresight {foresees}, misses by phase: {by_phase[:, 0]}", file=sys.stderr)
+    return [int(total) for total in by_phase[LEARNING:].sum(axis=0)]
+
+
+def live(seed: int) -> None:
+    rng = np.random.default_rng(seed)
+    loads = {
+        "cycle": np.resize(rng.uniform(10, 13, 2), PHASES).tolist(),
+        "random": rng.uniform(9, 17, PHASES).tolist(),
+    }
+    cases = list(product(loads, (False, True)))
+    with ThreadPoolExecutor(len(cases)) as pool:
+        results = pool.map(lambda case: run([20.0, *loads[case[0]][1:]], case[1]), cases)
+        rows = [
+            (load, "foresees" if foresees else "reacts", PHASES - LEARNING, *result)
+            for (load, foresees), result in zip(cases, results, strict=True)
+        ]
+    say_table(("LOAD", "DAEMON", "CHANGES", "MISSES", "MOVES"), rows)
+
+
+def as_published(trace: Trace, earlier: list[Span], later: list[Span]) -> Floats:
+    """The network trained once, on the counters of single rows."""
+    counters = np.column_stack([trace.work, trace.traffic, trace.signal])
+    rows = [
+        np.concatenate([span.start + np.arange(span.rows) for span in spans]) for spans in (earlier, later)
+    ]
+    inputs = (counters - counters[rows[0]].mean(axis=0)) / (counters[rows[0]].std(axis=0) + 1e-12)
+    left = np.concatenate([np.arange(span.rows)[::-1] for span in earlier])
+    network, scale = Network(3, 8, np.random.default_rng(0)), left.std() + 1
+    network.fit(inputs[rows[0]], left / scale, steps=1000)
+    return np.maximum(network.predict(inputs[rows[1]]) * scale, 0)
+
+
+def traces(paths: list[Path]) -> None:
+    rows, names = [], []
+    for path in paths:
+        trace = read_trace(path)
+        spans = replay(trace, find_threshold(trace.signal) or np.inf).spans
+        for split, share in (("3:1", 0.75), ("1:3", 0.25)):
+            from_row = share * len(trace.signal)
+            earlier = [span for span in spans if span.level is Level.HIGH and span.start < from_row]
+            if earlier and (later := judged(spans, Level.HIGH, from_row)):
+                published = score([span.rows for span in later], as_published(trace, earlier, later))
+                results = {"as published": published} | scores(later)
+                names = [name.upper() for name in results]
+                cells = (f"{result.mse:.3f} {result.accuracy:.0%}" for result in results.values())
+                rows.append((path.stem, split, len(later), *cells))
+    print("Each cell is the MSE and the accuracy, on the high phases after the split.")
+    say_table(("TRACE", "SPLIT", "PHASES", *names), rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=("live", "traces"))
+    parser.add_argument("files", nargs="*", type=Path)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    live(options.seed) if options.part == "live" else traces(options.files)
