@@ -81,7 +81,7 @@ def as_published(trace: Trace, earlier: list[Span], later: list[Span]) -> Floats
     left = np.concatenate([np.arange(span.rows)[::-1] for span in earlier])
     network, scale = Network(3, 8, np.random.default_rng(0)), left.std() + 1
     network.fit(inputs[rows[0]], left / scale, steps=1000)
-    return np.maximum(network.predict(inputs[rows[1]]) * scale, 0)
+    return np.maximum(network.predict(inputs[rows[1]]) * float(scale), 0)
 
 
 def traces(paths: list[Path]) -> None:

@@ -31,17 +31,19 @@ def node_phase(phases: Tracker, now_s: float) -> NodePhase | None:
     if not track or not phase:
         return None
     is_confirmed = phase is track.label
-    method = track.method if is_confirmed else outlook and Method.SIMPLE
+    method = track.method if is_confirmed else Method.SIMPLE if outlook else None
     end_s = outlook.end_s if outlook else track.end_s if is_confirmed else None
     age_s = round(now_s - phases.start_s, 1)
-    return NodePhase(phase.number, age_s, _left_s(end_s, now_s), method, outlook and outlook.following.number)
+    following = outlook.following.number if outlook else None
+    return NodePhase(phase.number, age_s, _left_s(end_s, now_s), method, following)
 
 
 def task_phase(phases: TaskPhases, task: str, now_s: float) -> TaskPhase | None:
     if not (level := phases.levels.get(task)):
         return None
-    track = phases.tracks.get(task)
-    return TaskPhase(level, _left_s(track and track.end_s, now_s), track and track.method)
+    if not (track := phases.tracks.get(task)):
+        return TaskPhase(level, None, None)
+    return TaskPhase(level, _left_s(track.end_s, now_s), track.method)
 
 
 def _left_s(end_s: float | None, now_s: float) -> float | None:

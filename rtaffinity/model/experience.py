@@ -106,7 +106,7 @@ def _setup(problem: Problem) -> tuple[object, ...]:
     return (
         frozenset(replace(cpu, reserved=0.0) for cpu in problem.cpus),
         problem.interrupts,
-        frozenset(replace(task, load=0.0, width=1, run_us=None) for task in problem.tasks),
+        frozenset(replace(task, load=0.0, width=1, run_us=None, overlaps=()) for task in problem.tasks),
         frozenset(map(frozenset, problem.together)),
         frozenset(map(frozenset, problem.apart)),
     )

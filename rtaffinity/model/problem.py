@@ -65,6 +65,8 @@ class Task:
     """Its predecessors in a chain."""
     run_us: float | None = None
     """Measured run time of one activation, on a CPU of full capacity."""
+    overlaps: tuple[str, ...] = ()
+    """The tasks whose high phases were seen to overlap its own. Either of a pair may name the other."""
 
     def may_use(self, cpu: Cpu) -> bool:
         return self.cpus is None or cpu.id in self.cpus

@@ -147,6 +147,7 @@ def _read_task(value: _Value) -> Task:
         width=lambda value: value.whole(1, MAX_CPUS),
         load=lambda value: value.number(0, MAX_CPUS),
         after=_Value.names,
+        overlaps=_Value.names,
         run_us=lambda value: value.number(0, MAX_DEADLINE_US),
     )
     task = Task(**{"role": Role.CRITICAL if "deadline_us" in keys else Role.BACKGROUND, **keys})
@@ -174,6 +175,7 @@ def _check_references(problem: Problem) -> None:
         check(f"tasks[{at}].cpus", "CPU", task.cpus)
         check(f"tasks[{at}].interrupts", "CPU", task.interrupts)
         check(f"tasks[{at}].after", "task", task.after)
+        check(f"tasks[{at}].overlaps", "task", task.overlaps)
     for key, groups in (("together", problem.together), ("apart", problem.apart)):
         for at, group in enumerate(groups):
             check(f"{key}[{at}]", "task", group)

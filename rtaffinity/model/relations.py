@@ -77,6 +77,14 @@ def near(labels: Labels, chosen: Table) -> Table:
     return np.isin(labels, labels[chosen])
 
 
+def overlapping(problem: Problem) -> list[tuple[int, int]]:
+    """The pairs of tasks whose high phases overlap, each once, by position in `problem.tasks`."""
+    position = {task.name: at for at, task in enumerate(problem.tasks)}
+    tasks = enumerate(problem.tasks)
+    pairs = ((at, position[name]) for at, task in tasks for name in task.overlaps if name in position)
+    return sorted({(min(pair), max(pair)) for pair in pairs if pair[0] != pair[1]})
+
+
 def relations(problem: Problem) -> tuple[Relation, ...]:
     """The relations that tell this host's CPUs apart, the plainest first."""
     critical, background = problem.interrupts.critical, problem.interrupts.background

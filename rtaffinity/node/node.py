@@ -29,6 +29,7 @@ from rtaffinity.tuning.plant import Cause, Decision, Interrupted, LoadSample, Ti
 
 CEILING_INTERVAL_S = 0.02
 _REMARKS_KEPT = 1000
+_CROWDED = 0.8  # The share of a CPU in unmanaged real-time threads, above which we might starve there.
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ class Node:
         self._advisor: ChildAdvisor | None = None
         self._is_trying = False
         self._said: set[str] = set()
+        self._real_time: set[str] = set()
         self._critical = [t.name for t in config.tasks if t.role is Role.CRITICAL and t.kind is Kind.THREADS]
         require_cpus(config, ground.watcher.host)
         self.view = View(config, ground.watcher)
@@ -99,6 +101,7 @@ class Node:
         with ExitStack() as cleanup:
             ground, owners = self.ground, self.view.follower.owners
             self._aside = cleanup.enter_context(closing(Aside()))
+            self._reserved = self.view.follower.reserved()
             self.sources = cleanup.enter_context(Sources(self.config.tasks, ground.run_dir, owners))
             self.senses = cleanup.enter_context(closing(Senses(self.view, self.sources)))
             cleanup.callback(self._gate.close)
@@ -136,6 +139,7 @@ class Node:
         return replace(tick, upsets=[*tick.upsets, *self._look_for_rivals()])
 
     def reapply(self) -> None:
+        self._aside.widen()
         self._placer.reapply(self.view.members)
         self.moved()
 
@@ -153,7 +157,8 @@ class Node:
 
     def scenario(self, sample: LoadSample) -> Scenario:
         self._placer.check(self.view.members)
-        problem = loaded_problem(self.view, self._placer, sample.usage)
+        problem = self.senses.phases.tasks.relate(loaded_problem(self.view, self._placer, sample.usage))
+        self._reserved = {cpu.id: cpu.reserved for cpu in problem.cpus}
         return Scenario(problem, self.view.host.fingerprint.to_dict(), sample.load)
 
     def advisor(self, scenario: Scenario) -> ChildAdvisor:
@@ -176,6 +181,7 @@ class Node:
         if not self._is_trying:
             self.warn_once(self._overridden_pins(placement))
         self._is_trying = False
+        self._aside.widen()
         try:
             self._placer.apply(placement, members)
             self._is_trying = True
@@ -189,6 +195,7 @@ class Node:
     def revert(self) -> None:
         if self._is_trying:
             self._is_trying = False
+            self._aside.widen()
             try:
                 self._placer.revert()
             finally:
@@ -220,7 +227,11 @@ class Node:
 
     def _step_aside(self) -> None:
         children = [self._advisor.pid] if self._advisor and self._advisor.is_running else []
-        self._aside.avoid((self.view.members[name] for name in self._critical), children)
+        members, placed = self.view.members, self._placer.in_force or {}
+        self._real_time |= {name for name, task in members.items() if any(t.priority for t in task.threads)}
+        crowded = {cpu for cpu, share in self._reserved.items() if share > _CROWDED}
+        crowded = crowded.union(*(placed.get(name, ()) for name in self._real_time))
+        self._aside.avoid((members[name] for name in self._critical), crowded, children)
 
     def _look_for_rivals(self) -> list[Upset]:
         before, self.drift = self.drift, self._placer.drift()

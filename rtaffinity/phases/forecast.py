@@ -11,10 +11,9 @@ from rtaffinity.model.network import Network
 
 Floats = NDArray[np.float64]
 
-_RECENT = 16  # Phases that the simple estimate and the median rest on.
+_RECENT = 16  # Phases that the simple estimate and the median rest on, and that methods are judged by.
 _MOMENTS_KEPT = 8  # Of each phase, to train on.
 _STEPS = 40
-_FADE = 0.95  # Of the methods' record, with each phase.
 _LEAST_SCORED = 3
 _LEAST_ADVANTAGE = 0.1
 _LIKENESS = 0.1  # Earlier lengths that differ by this factor, less one, make a precedent count 1/e.
@@ -57,8 +56,7 @@ class Forecaster:
         self._network = Network(3, 8, np.random.default_rng(0))
         self._input_scale, self._time_scale = np.ones(3), 1.0
         self._learnt = 0
-        self._squared_error = np.zeros(len(Method))
-        self._advantage = np.zeros(len(Method))
+        self._squared_errors: deque[Floats] = deque(maxlen=_RECENT)
 
     def left(self, moments: Moments, method: Method | None = None) -> Floats:
         """The time left at each moment. It needs one past phase."""
@@ -74,14 +72,15 @@ class Forecaster:
                 left = ranked[(outlived + len(ranked) - 1) // 2] - ages
             case Method.PRECEDENT:
                 left = self._by_precedent(moments, lengths)
-        return np.clip(left, 0, lengths.max())
+        return np.asarray(np.clip(left, 0, lengths.max()))
 
     def learn(self, moments: Moments, length: float) -> dict[Method, Floats]:
         """Take a whole phase. Returns what each method said before it knew the end."""
         said = {method: self.left(moments, method) for method in Method} if self.lengths else {}
         if said:
             errors = np.array([*said.values()]) - (length - moments.ages)
-            self._score(length * np.mean(errors**2, axis=1))
+            self._squared_errors.append(length * np.mean(errors**2, axis=1))
+            self.method = self._choose()
         self.lengths.append(length)
         self._past.append(moments.thinned())
         self._learnt += 1
@@ -99,16 +98,15 @@ class Forecaster:
         outlived = np.minimum(np.searchsorted(lengths[order], moments.ages), len(order) - 1)
         return np.asarray((weighted / total)[outlived] - moments.ages)
 
-    def _score(self, squared_errors: Floats) -> None:
+    def _choose(self) -> Method:
         """One odd phase can swamp the sums, so a method that wins most phases needs no margin there."""
-        simple = squared_errors[0]
-        advantage = (simple - squared_errors) / (simple + squared_errors + 1e-12)
-        self._squared_error += (1 - _FADE) * (squared_errors - self._squared_error)
-        self._advantage += (1 - _FADE) * (advantage - self._advantage)
-        wins_clearly = self._squared_error < (1 - _LEAST_ADVANTAGE) * self._squared_error[0]
-        is_proven = (wins_clearly | (self._advantage > _LEAST_ADVANTAGE)) & (self._learnt >= _LEAST_SCORED)
+        errors = np.array(self._squared_errors)
+        simple, sums = errors[:, :1], errors.sum(axis=0)
+        advantage = np.mean((simple - errors) / (simple + errors + 1e-12), axis=0)
+        is_proven = (sums < (1 - _LEAST_ADVANTAGE) * sums[0]) | (advantage > _LEAST_ADVANTAGE)
+        is_proven &= len(errors) >= _LEAST_SCORED
         is_proven[0] = True
-        self.method = list(Method)[int(np.argmin(np.where(is_proven, self._squared_error, np.inf)))]
+        return list(Method)[int(np.argmin(np.where(is_proven, sums, np.inf)))]
 
     def _train(self) -> None:
         inputs = np.concatenate([past.inputs for past in self._past])

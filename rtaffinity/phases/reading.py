@@ -34,7 +34,7 @@ class _Row(NamedTuple):
 
 
 def read_trace(path: Path, column: str | None = None) -> Trace:
-    """The signal is that column, or else cache misses per instruction, or else the first column of numbers."""
+    """The signal is that column, or else cache misses per instruction, or else the CPU's, or the first."""
     header, rows = _table(path)
     keys = [_key(name) for name in header.cells]
 

@@ -1,4 +1,4 @@
-"""Splits a recorded trace into high and low phases, and predicts each from those before it. Time is in rows."""
+"""Splits a trace into high and low phases, and predicts each from those before it. Time is in rows."""
 
 from dataclasses import dataclass
 from itertools import pairwise

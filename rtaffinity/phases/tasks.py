@@ -2,11 +2,13 @@
 
 from collections import deque
 from collections.abc import Mapping
+from dataclasses import replace
 from enum import StrEnum
 
 import numpy as np
 
 from rtaffinity.load import Change, Load
+from rtaffinity.model.problem import Problem
 from rtaffinity.phases.track import Track
 
 MOST_TRACKS = 32
@@ -50,7 +52,16 @@ class TaskPhases:
         for track in self.tracks.values():
             track.predict()
 
-    def overlaps(self) -> dict[str, tuple[str, ...]]:
+    def relate(self, problem: Problem) -> Problem:
+        """The problem with its tasks' `overlaps`."""
+        overlaps, names = self._overlaps(), {task.name for task in problem.tasks}
+        tasks = (
+            replace(task, overlaps=tuple(name for name in overlaps.get(task.name, ()) if name in names))
+            for task in problem.tasks
+        )
+        return replace(problem, tasks=tuple(tasks))
+
+    def _overlaps(self) -> dict[str, tuple[str, ...]]:
         """For each task those that were high with it, more than once and for much of the time."""
         names = np.array(sorted(self.levels), dtype=object)
         if len(names) < 2 or not self._stretches:

@@ -170,7 +170,7 @@ class Tracker:
             errors_s = tuple(track.records[phase].errors_s)[-repeats:]
             if len(errors_s) == repeats and max(map(abs, errors_s)) <= share * (end_s - start_s):
                 following = self._following(history)
-                return following and Outlook(phase, start_s, end_s, errors_s, following)
+                return Outlook(phase, start_s, end_s, errors_s, following) if following else None
         return None
 
 

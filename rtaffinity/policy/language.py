@@ -6,7 +6,7 @@ from itertools import combinations, islice, permutations
 
 from rtaffinity.model.list_relations import Tally
 from rtaffinity.model.problem import Kind, Role
-from rtaffinity.model.relations import Relation, relations
+from rtaffinity.model.relations import Relation, overlapping, relations
 from rtaffinity.policy.evaluation import Evaluator
 from rtaffinity.policy.rules import Group, Literal, chain_links, members
 from rtaffinity.search.space import Row
@@ -88,7 +88,11 @@ class Language:
                     yield Literal(relation.name, terms, negated=True)
 
     def _on_links(self) -> Iterator[Literal]:
-        for link in chain_links(self._problem)[:MAX_NAMED]:
+        # Overlaps are measured, and unknown after a start or on another node. So a rule names the pair.
+        tasks = self._problem.tasks
+        together = [(tasks[one].name, tasks[other].name) for one, other in overlapping(self._problem)]
+        together.sort(key=lambda pair: not set(pair) & set(self._named))
+        for link in (*chain_links(self._problem)[:MAX_NAMED], *together[:MAX_NAMED]):
             yield from (Literal(relation.name, link) for relation in self._relations if relation.arity == 2)
 
     def _on_cpus(self, cpus: Iterable[int]) -> Iterator[Literal]:

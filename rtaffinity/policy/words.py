@@ -24,7 +24,10 @@ def sentence(bodies: Sequence[Body], evaluator: Evaluator) -> str:
 
 def phrase(literal: Literal, evaluator: Evaluator) -> str:
     if literal.tally is None:
-        return _plain(literal, evaluator.known[literal.relation].phrase)
+        named = (task for task in evaluator.problem.tasks if task.name in literal.terms)
+        overlap = any(other in literal.terms for task in named for other in task.overlaps)
+        said = _plain(literal, evaluator.known[literal.relation].phrase)
+        return f"{said} (their high phases overlap)" if overlap and len(literal.terms) == 2 else said
     if literal.tally is Tally.COUNT:
         return _counted(literal, evaluator)
     return _paired(literal, evaluator)

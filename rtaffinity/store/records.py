@@ -31,7 +31,7 @@ def pack_scenario(scenario: Scenario) -> bytes:
     return _pack(
         cpus=[_fields(cpu, _CPU) for cpu in problem.cpus],
         interrupts=_fields(problem.interrupts, ("critical", "background")),
-        tasks=[_fields(task, _TASK) for task in problem.tasks],
+        tasks=[_fields(task, (*_TASK, "overlaps") if task.overlaps else _TASK) for task in problem.tasks],
         together=problem.together,
         apart=problem.apart,
         hardware=scenario.hardware,
@@ -76,7 +76,7 @@ def _task(data: Mapping[str, Any]) -> Task:
     keys = _keys(data, _TASK)
     keys.update(role=Role(data["role"]), kind=Kind(data["kind"]), after=tuple(data["after"]))
     keys.update((key, frozenset(data[key])) for key in ("cpus", "interrupts") if data[key] is not None)
-    return Task(**keys)
+    return Task(**keys, overlaps=tuple(data.get("overlaps", ())))
 
 
 def _tail(data: Mapping[str, Any]) -> Tail:
