@@ -11,3 +11,4 @@ class Strategy(StrEnum):
     SMAL_NS_NN = "smal-ns-nn"
     ENTROPY = "entropy"
     RANDOM = "random"
+    PORTFOLIO = "portfolio"

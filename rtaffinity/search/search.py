@@ -14,8 +14,7 @@ from rtaffinity.model.problem import Assignment, Problem, Role
 from rtaffinity.model.relations import Relation
 from rtaffinity.model.strategy import Strategy as StrategyName
 from rtaffinity.model.trial import Trial
-from rtaffinity.search.gp import SmalGp
-from rtaffinity.search.paper import STRATEGIES
+from rtaffinity.search.portfolio import MEMBERS, Portfolio
 from rtaffinity.search.space import Row, Rows, Space
 from rtaffinity.search.strategy import Context, History, StrategyFactory
 from rtaffinity.search.surrogate import Surrogate
@@ -153,6 +152,4 @@ class Search:
 def _factory(name: str) -> StrategyFactory:
     if name not in set(StrategyName):
         raise InputError(f"unknown strategy {name!r}", f"use one of {', '.join(StrategyName)}")
-    if name == StrategyName.SMAL_GP:
-        return SmalGp
-    return STRATEGIES[StrategyName(name)]
+    return Portfolio if name == StrategyName.PORTFOLIO else MEMBERS[StrategyName(name)]
