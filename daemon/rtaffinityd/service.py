@@ -55,7 +55,9 @@ class Service:
             self._notifier.ready()
             self._loop()
             self._notifier.stopping()
-        history.note(Decision("stop", "an unfinished trial is undone, and the accepted placement stays"))
+            undone = "the unfinished trial is undone; " if desk.supervisor.progress.trying else ""
+        kept = "the accepted placement stays" if self._ground.placer.accepted else "no placement is held"
+        history.note(Decision("stop", undone + kept))
 
     def _loop(self) -> None:
         tick_due_s, flush_due_s = 0.0, time.monotonic() + FLUSH_EVERY_S

@@ -1,7 +1,7 @@
-"""Keeps rtaffinity's own threads off the CPUs of the critical tasks."""
+"""Keeps rtaffinity's own threads off the CPUs of the critical tasks, but never where they could starve."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,20 +9,29 @@ from rtaffinity.model.members import Members
 
 
 class Aside:
-    def __init__(self) -> None:
-        self._ours = self._current = frozenset(os.sched_getaffinity(0))
+    def __init__(self, isolated: Set[int]) -> None:
+        """Before Linux 6.2, a service that starts while any cpuset exists is given the isolated CPUs too."""
+        self._current = frozenset(os.sched_getaffinity(0))
+        self._ours = self._current - isolated or self._current
+        self.widen()
 
-    def avoid(self, critical: Iterable[Members], children: Iterable[int] = ()) -> None:
-        """A thread that may run wherever we may is not pinned, and there is no avoiding it."""
+    def avoid(self, critical: Iterable[Members], crowded: Set[int], children: Iterable[int] = ()) -> None:
+        """A thread that may run wherever we may is not pinned, and there is no avoiding it.
+
+        Real-time threads may fill the `crowded` CPUs. Confined to those, we could not undo a trial.
+        """
         taken: set[int] = set()
         for thread in (thread for members in critical for thread in members.threads):
             with suppress(OSError):
                 mask = os.sched_getaffinity(thread.tid)
                 taken |= set() if mask >= self._ours else mask
-        self._move(self._ours - taken or self._ours, children)
+        self._move(self._ours - taken if self._ours - taken - crowded else self._ours, children)
 
-    def close(self) -> None:
+    def widen(self) -> None:
+        """Before a move, which may put a real-time thread that never sleeps on our only CPU."""
         self._move(self._ours, ())
+
+    close = widen
 
     def _move(self, cpus: frozenset[int], children: Iterable[int]) -> None:
         if cpus != self._current:

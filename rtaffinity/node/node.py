@@ -100,7 +100,8 @@ class Node:
     def __enter__(self) -> Self:
         with ExitStack() as cleanup:
             ground, owners = self.ground, self.view.follower.owners
-            self._aside = cleanup.enter_context(closing(Aside()))
+            isolated = {cpu.id for cpu in self.view.host.cpus if cpu.isolated}
+            self._aside = cleanup.enter_context(closing(Aside(isolated)))
             self._reserved = self.view.follower.reserved()
             self.sources = cleanup.enter_context(Sources(self.config.tasks, ground.run_dir, owners))
             self.senses = cleanup.enter_context(closing(Senses(self.view, self.sources)))
