@@ -1,6 +1,8 @@
 """Real threads on this kernel. The machine may be busy, so medians are compared with the loops' own."""
 
+import mmap
 import os
+import struct
 import subprocess
 import sys
 import time
@@ -13,6 +15,7 @@ from hypothesis import strategies as st
 
 from rtaffinity.config.values import Source
 from rtaffinity.latency.trace import recorder
+from rtaffinity.latency.trace.ring import Ring
 from rtaffinity.latency.trace.tracepoints import among, cover
 from rtaffinity.model.members import Members, Thread
 from tests.latency.bench import build_loop, listen, median, members_of, running, task
@@ -157,3 +160,21 @@ def test_what_forbids_tracing_is_named_with_a_remedy(root, prefix, remedy):
         except Error as error:
             print(error.remedy)"""
     assert remedy in run_python(prefix, code)
+
+
+def test_a_kernel_without_pid_namespaces_is_traced(trace, monkeypatch, tmp_path):
+    monkeypatch.setattr(recorder, "_PID_NAMESPACE", tmp_path / "absent")
+    assert trace().failures() == {}
+
+
+@pytest.mark.parametrize("kernel_bits", [32, 64])
+def test_a_ring_is_read_past_its_fourth_gigabyte(kernel_bits):
+    """Plain memory stands in for the kernel's, whose head is an unsigned long."""
+    page, records = mmap.PAGESIZE, [struct.pack("=I2xHQ", 9, 16, number) for number in range(2)]
+    ring = Ring.__new__(Ring)
+    ring.size, ring._tail, ring._memory = page, 2**32 - 16, mmap.mmap(-1, 2 * page)
+    ring._control = memoryview(ring._memory).cast("Q")
+    ring._memory[-16:], ring._memory[page : page + 16] = records
+    ring._memory[1024:1032] = struct.pack("=Q", (2**32 + 16) % 2**kernel_bits)
+    assert (ring.take(), ring.take()) == (b"".join(records), b"")
+    ring.close()

@@ -18,6 +18,7 @@ from rtaffinity.latency.trace.ring import RAW_OFFSET, TIME_OFFSET, Overflow, Rin
 from rtaffinity.latency.trace.tracepoints import among, cover, read_tracepoints
 
 _CPUS = Path("/sys/devices/system/cpu")
+_PID_NAMESPACE = Path("/proc/self/ns/pid")  # Absent without CONFIG_PID_NS.
 _HOST_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO
 _TRACEPOINTS = {
     "sched/sched_switch": ("prev_pid", "prev_state", "next_pid"),
@@ -57,7 +58,7 @@ class Recorder:
         self._early: _Table = np.empty((4, 0), np.int64)
         self._clock_offsets = [0]
         self._lost = False
-        if Path("/proc/self/ns/pid").stat().st_ino != _HOST_PID_NAMESPACE:
+        if _PID_NAMESPACE.exists() and _PID_NAMESPACE.stat().st_ino != _HOST_PID_NAMESPACE:
             raise Error(
                 "cannot trace from inside a PID namespace: tracepoints name threads by the host's ids",
                 f"share the host's (--pid=host), {_OTHER_SOURCES}",

@@ -25,6 +25,7 @@ _RECORD_SAMPLE = 9
 _ATTRIBUTES = struct.Struct("=IIQQQQQI40xi")  # struct perf_event_attr, up to clockid.
 _HEADER = struct.Struct("=I2xH")
 _HEAD, _TAIL = 1024 // 8, 1032 // 8
+_HEAD_WRAP = 1 << 32  # The field has 64 bits, but a 32-bit kernel counts in a long, which wraps within hours.
 _LARGEST_RECORD = 256
 _FENCE = threading.Lock()
 
@@ -69,12 +70,12 @@ class Ring:
         if head == self._tail:
             return b""
         _fence()
-        length, start = head - self._tail, mmap.PAGESIZE + self._tail % self.size
+        length, start = (head - self._tail) % _HEAD_WRAP, mmap.PAGESIZE + self._tail % self.size
         records = self._memory[start : start + length]
         records += self._memory[mmap.PAGESIZE : mmap.PAGESIZE + length - len(records)]
         _fence()
         # The kernel notes a loss only when it can write again, which may be never.
-        full = self._control[_HEAD] - self._tail > self.size - _LARGEST_RECORD
+        full = (self._control[_HEAD] - self._tail) % _HEAD_WRAP > self.size - _LARGEST_RECORD
         self._control[_TAIL] = self._tail = head
         kind, size = _HEADER.unpack_from(records)
         kinds = records[::size]  # The low byte of each type.
