@@ -134,9 +134,9 @@ class Rig:
         self._plant.revert()
 
     def _open(self, plan: Plan, assignment: Assignment | None, tests: bool = True) -> Steps[Window]:
-        if tests:
-            self._plant.start_window(plan.test_s)
         yield from self.tick()  # A move takes time, and this tick's samples are from before it.
+        if tests:  # Only now, or a quick test's one result would be dropped with them.
+            self._plant.start_window(plan.test_s)
         self._samples = []
         self._progress.trying = assignment
         self._progress.window = Window(self._job.goals, plan, self._now_s)

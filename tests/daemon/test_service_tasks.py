@@ -4,8 +4,9 @@ import os
 import signal
 import sys
 
+from rtaffinity import control
 from tests.daemon.stored import store
-from tests.placement.subjects import masks
+from tests.placement.subjects import mask, masks
 from tests.scene import eventually
 from tests.tasks.puppet import Puppet
 
@@ -49,6 +50,35 @@ def test_a_system_test_waits_for_its_task_guides_a_search_and_goes_stale(scene, 
     assert "exited with status 1" in stale["remark"]
     subject.write_text(f"{scene.processes['plc'].pid} {good}")
     plc(lambda task: task["verdict"] == "met")
+
+
+def test_the_daemon_leaves_the_critical_cpu_unless_it_could_starve_on_the_other(scene, daemon, request):
+    first, second = scene.cpus
+    scene.start("control")
+    request.addfinalizer((poller := Puppet()).stop)
+    tasks = {"control": {"deadline": "200us"}, "poller": {"match": {"pid": poller.pid}}}
+    scene.configure(tasks, mode="enforce")
+    store(control=second, poller=first)
+    assert masks(daemon.start().process.pid) == {frozenset({first})}
+
+    os.sched_setscheduler(poller.pid, os.SCHED_FIFO, os.sched_param(1))  # It sleeps, but need not.
+
+    eventually(lambda: masks(daemon.process.pid) == {frozenset(scene.cpus)})
+
+
+def test_a_thread_born_later_is_placed_over_its_own_pin_and_gets_that_back(scene, daemon, request):
+    first, second = scene.cpus
+    request.addfinalizer((app := Puppet()).stop)
+    scene.configure({"servo": {"match": {"pid": app.pid, "thread": "servo"}}}, mode="enforce")
+    store(servo=second)
+    daemon.start()
+
+    servo, other = app(f"spawn('servo', cpu={first})"), app("spawn('other')")
+
+    daemon.wait_until(lambda status: status["tasks"]["servo"]["threads"] and mask(servo) == {second})
+    assert mask(other) == mask(app.pid) == os.sched_getaffinity(0)
+    control.call("Release")
+    assert mask(servo) == {first}
 
 
 def test_a_background_task_is_widened_when_its_demand_grows(scene, daemon, request):

@@ -3,8 +3,10 @@
 from concurrent.futures import Future
 from dataclasses import replace
 
-from rtaffinity.config.values import Mode, Trials
+from rtaffinity.config.values import Command, Mode, SystemTest, Trials
+from rtaffinity.latency.formats import parse_result
 from rtaffinity.tuning.plant import Cause, Upset
+from rtaffinity.tuning.result import Outcome
 from tests.daemon.simulated import SimulatedSite
 from tests.tuning.simulated import BAD, GOOD, Advisor, Behaviour, SimulatedPlant
 
@@ -40,6 +42,16 @@ def test_misses_of_a_trial_that_waits_for_the_next_count_against_the_budget():
 
     assert plant.search().upset.cause is Cause.BUDGET
     assert plant.in_force is None and plant.progress.misses <= 500
+
+
+def test_a_system_test_that_ends_within_a_tick_is_heard():
+    plant, results = SimulatedPlant(lambda _: Behaviour(rate_hz=0)), []
+    plant.job = replace(plant.job, tested={"control": SystemTest(Command(("cat", "samples")))})
+    plant.start_window = lambda _: results.append({"control": parse_result("50\n" * 5000)})
+    tick = plant.tick
+    plant.tick = lambda: replace(tick(), batches=results.pop() if results else {})
+
+    assert plant.search().outcome is Outcome.MET
 
 
 def test_a_stored_placement_that_spends_the_budget_is_tried_once():

@@ -15,6 +15,8 @@ from tests.placement.subjects import Subject, mask, tids_of
 from tests.scene import eventually
 from tests.tasks.puppet import Puppet
 
+_ENDINGS = ("result", "switch", "error")
+
 
 class World:
     """`control` is quick on one CPU only, so one assignment alone can ever be accepted: `goal`."""
@@ -38,11 +40,13 @@ class World:
         }
         scene.configure(tasks, mode="tune", trials={"window": "200ms"})
         eventually(lambda: sum(mask(tid) == {first} for tid in tids_of(self._app.pid)) == 2)
-        self._original, self.accepted, self.goal = self._state(), None, None
+        self._original = self._state()
+        self.accepted = self.goal = self._stored = None
 
     def prepare(self, act):
         """Bring about a state in which the act has something to do."""
         first, second = self.scene.cpus
+        self._stored = (held := memory().held) and held.assignment  # A restore may have been cut short.
         if act in ("tune", "search"):
             good = first if self.accepted and self.accepted["control"] == second else second
             self.scene.control("control", cpus=[good])
@@ -91,7 +95,7 @@ class World:
             accepted = record["accepted"] and {task: int(cpu) for task, cpu in record["accepted"].items()}
         log = self.log.read_text()
         assert "Traceback" not in log, log[-3000:]
-        assert accepted in (self.accepted, self.goal), log[-3000:]
+        assert accepted in (self.accepted, self.goal, self._stored or self.goal), log[-3000:]
         assert self._state() == self._expected(accepted), log[-3000:]
         self.accepted = accepted
 
@@ -112,9 +116,7 @@ class World:
     def _has_done(self, act):
         with suppress(Error):
             if act == "search":
-                return any(
-                    one["event"] in ("result", "error") for one in control.call("History")["decisions"]
-                )
+                return any(one["event"] in _ENDINGS for one in control.call("History")["decisions"])
             control.call("Status")
             with suppress(Error):
                 if act == "release by socket":
