@@ -103,7 +103,7 @@ class Search:
     def _chance_near_tried(self, rows: Rows) -> NDArray[np.float64]:
         """Each measured task, and the others together, may be where the cause lies."""
         measured = np.array([task.role is Role.CRITICAL for task in self.problem.tasks])
-        weights = np.where(measured, 1.0, 0.5 / max(1, np.count_nonzero(~measured)))
+        weights = np.where(measured, 1.0, 0.5 / max(1, int((~measured).sum())))
         tried = self.space.rows(trial.assignment for trial in self._trials)
         moved = ((rows[:, None] != tried) @ weights).min(axis=1, initial=len(weights))
         return np.asarray(0.5**moved)
