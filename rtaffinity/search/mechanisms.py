@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rtaffinity.model.problem import Kind, Problem, Role, Task
-from rtaffinity.model.relations import Level, among, groups
+from rtaffinity.model.relations import Level, among, groups, overlapping
 from rtaffinity.search.chains import Wiring, wirings
 from rtaffinity.search.space import Rows
 
@@ -45,6 +45,11 @@ class Mechanisms:
         self.background = np.flatnonzero([task.kind is Kind.THREADS and not is_timed(task) for task in tasks])
         self.same = {level: _same_group(problem, level) for level in Level}
         self.wirings = wirings([tasks[at] for at in self.timed])
+        self.overlapping = np.array(overlapping(problem), np.intp).reshape(-1, 2)
+        self.overlap_ends = (self.overlapping[..., None] == self.timed).any(axis=1).astype(np.float32)
+        self.closeness = (
+            0.6 * self.same[Level.CPU] + 0.3 * self.same[Level.CORE] + 0.1 * self.same[Level.CACHE]
+        )
         self.load = np.array([task.load / task.width for task in tasks])
         weights = self.load[self.background] + _UNMEASURED_LOAD
         self.weights = weights / weights.sum()
@@ -192,6 +197,13 @@ class _View:
         yield "unmanaged real-time load on its CPU", np.sqrt(of.reserved[self._me])
         yield "load on its CPU", np.maximum(filled[self._each, self._me] - of.load[of.timed], 0)
         yield "a CPU nearly full", np.clip(4 * filled.max(axis=1, keepdims=True) - 3, 0, 2)
+        yield "high phases overlap near it", self._overlaps()
+
+    def _overlaps(self) -> Floats:
+        """Mean loads hide that two tasks peak together."""
+        of = self._of
+        one, other = self._rows[:, of.overlapping[:, 0]], self._rows[:, of.overlapping[:, 1]]
+        return np.asarray(np.sqrt(of.closeness[one, other] @ of.overlap_ends), np.float32)
 
     def _per_cpu(self, tasks: NDArray[np.intp], amounts: NDArray[np.float64]) -> Floats:
         count, width = len(self._rows), len(self._of.slowness)

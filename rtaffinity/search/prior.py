@@ -63,6 +63,7 @@ MECHANISMS = {
     "unmanaged real-time load on its CPU": (-0.5, -0.5, -0.5, -0.5),
     "load on its CPU": (-3.8, -3.8, -3.8, -3.8),
     "a CPU nearly full": (-3.0, -3.0, -3.0, -3.0),
+    "high phases overlap near it": (-1.0, -1.0, -1.0, -1.0),
 }
 """For each kind, the median of log(cost / the latency with no cost at all)."""
 
