@@ -310,7 +310,7 @@ class Supervisor:
                 return False
             site.hold(held, soon=not site.held)
         except Interrupted:
-            self._recalled.remove(known)
+            self._recalled = [other for other in self._recalled if other is not known]
             raise
         finally:
             self._activity = None
