@@ -1,5 +1,7 @@
 """The cycle logic, on simulated threads whose true response times are known."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,6 +9,8 @@ from hypothesis import strategies as st
 
 from rtaffinity.config.values import Source
 from rtaffinity.latency.trace.activations import BLOCK, EXIT, RUN, SLEEP, TIMER, WAKE, WAKE_IN_INTERRUPT
+from rtaffinity.latency.trace.meter import Meter
+from tests.latency.bench import task
 from tests.latency.threads import MS, PACES, SECOND, START, US, Thread, measure, readings
 
 seeds = st.integers(0, 10**6)
@@ -242,3 +246,32 @@ def test_no_stream_of_events_gives_an_error_or_a_negative_time(seed, pace, perio
         if chance.random() > damage
     ]
     assert measure(thread, period_us=period_us).min(initial=0) >= 0
+
+
+@pytest.mark.parametrize(("pace", "usual_block_us"), [("rest", 0), ("rest", 200), ("packets", 200)])
+def test_an_overrun_that_lasts_does_not_become_the_new_period(pace, usual_block_us):
+    thread = Thread().loop(pace, MS, 1000, block=usual_block_us * US).loop(pace, MS, 11_000, block=1200 * US)
+    meter, reads = readings(thread)
+    assert np.mean(np.concatenate(reads[-10:]) > 1000) > 0.6
+    assert meter.period_us == pytest.approx(1000, abs=5)
+    _, reads = readings(thread.loop(pace, MS, 3000, block=usual_block_us * US))
+    assert np.concatenate(reads[-10:]).max() < 350
+
+
+@pytest.mark.parametrize(
+    ("source", "pace", "delay_us", "lost"),
+    [
+        (Source.WAKEUP, "absolute", 0, 0),
+        (Source.WAKEUP, "absolute", 400, 1),
+        (Source.WAKEUP, "packets", 0, 1),
+        (Source.RESPONSE, "absolute", 400, 0),
+        (Source.RESPONSE, "packets", 0, 1),
+    ],
+)
+def test_an_omitted_wake_up_is_lost_unless_a_timer_speaks_for_it(source, pace, delay_us, lost):
+    thread = Thread().loop(pace, MS, 6, delay=lambda cycle: delay_us * US * (cycle == 3))
+    fourth = [at for at, event in enumerate(thread.events) if event[0] == RUN][3]
+    meter = Meter(replace(task("loop", source), deadline_us=200))
+    meter.start(0, START)
+    meter.feed({0: thread.events[: fourth - 1] + thread.events[fourth + 1 :]}, thread.now)
+    assert meter.lost == lost

@@ -226,6 +226,11 @@ class Cycles:
             return
         if steady and not found:
             return
+        if beat and found:
+            # A steady beat is not doubted for a slower one, which the first cycles of an overrun can suggest.
+            is_slower = found[0].period > beat.rhythm.period + beat.rhythm.tolerance
+            if is_slower if steady else found[0].is_overrun_of(beat.rhythm):
+                return
         if beat and beat.rhythm.own_beat and not (found and found[0].own_beat):
             self._bad_reviews = 0 if regular else self._bad_reviews + 1
             if self._bad_reviews < _PATIENCE:

@@ -19,6 +19,7 @@ _SLOW_POLL = 4  # Periods of the task's fastest loop.
 class _Track:
     activations: Activations
     cycles: Cycles
+    lost: int = 0
 
 
 class Meter:
@@ -26,8 +27,11 @@ class Meter:
         self._wakeup = task.latency is Source.WAKEUP
         self._period = max(1, round(task.period_us * 1000)) if task.period_us else None
         self._grace = max(_SHORTEST_GRACE_NS, round(2000 * max(task.deadline_us or 0, task.max_us or 0)))
+        self._limit = 1000 * (task.deadline_us or task.max_us or 0)
         self._tracks: dict[int, _Track] = {}
         self.period_us = task.period_us
+        self.lost = 0
+        """The samples that the last `feed` could not give, as the kernel omitted their events."""
 
     def start(self, tid: int, now: int) -> None:
         """Follow a thread from now on, forgetting what was known of it."""
@@ -59,14 +63,22 @@ class Meter:
             by_thread[tid] = self._feed_thread(track, events.get(tid, ()), now)
             if track.activations.exited:
                 del self._tracks[tid], by_thread[tid]
-        counted = [by_thread[tid] for tid in self._counted() if by_thread[tid]]
+        tids = self._counted()
+        self.lost = sum(self._tracks[tid].lost for tid in tids)
+        counted = [by_thread[tid] for tid in tids if by_thread[tid]]
         samples = counted[0] if len(counted) == 1 else sorted(s for thread in counted for s in thread)
         return np.array([latency for _, latency in samples], np.float64) / 1000
 
     def _feed_thread(self, track: _Track, events: Iterable[Event], now: int) -> list[Sample]:
+        is_new = not track.activations.slept  # Its first wake-up may have come before the tracing.
         done = track.activations.feed(events)
         current = track.activations.current
         responses = track.cycles.feed(done, now, current.woken if current else 0)
+        unseen = (a for a in done[is_new:] if not a.witnessed and not a.late)
+        if self._wakeup:  # Its timer and its next sleep may still show that it met the deadline.
+            track.lost = sum(not a.timed or a.slept - a.release > self._limit for a in unseen)
+        else:
+            track.lost = 0 if track.cycles.rhythm else sum(not a.timed for a in unseen)
         if not self._wakeup:
             return responses
         samples = [(a.woken, a.ran - a.woken) for a in done if a.witnessed]

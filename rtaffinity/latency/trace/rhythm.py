@@ -15,6 +15,7 @@ _MAX_EXACT_STEPS = 24
 _MAX_STEPS = 8
 _MOST = 0.8
 _NEAR_MISS_NS = 2000
+_WORST_OVERRUN = 5  # Periods. A thread that is slower still is more likely idling on a heartbeat.
 PAUSE_TOLERANCE = 0.1
 
 _Times = NDArray[np.int64]
@@ -53,6 +54,12 @@ class Rhythm:
         """Whether `elapsed` is one or more whole periods."""
         periods, rest = divmod(elapsed + self.tolerance, self.period)
         return periods > 0 and rest <= 2 * self.tolerance
+
+    def is_overrun_of(self, earlier: "Rhythm") -> bool:
+        """A loop that is behind skips the sleep between its cycles, and seems driven by what it blocks on."""
+        lost_a_sleep = earlier.own_beat or self.steps < earlier.steps
+        is_slower = 1.01 < self.period / earlier.period < _WORST_OVERRUN
+        return self.pace is Pace.DRIVEN and earlier.pace is not Pace.PAUSED and lost_a_sleep and is_slower
 
     def fits(self, period: int) -> bool:
         """Whether this is what the operator means by `period`."""

@@ -121,8 +121,8 @@ class Tracer:
             latency_us = task.meter.feed(events, now)
             task.probe(now)
             # Other threads' samples must not speak for one that cannot be measured.
-            if len(latency_us) and not task.spinning:
-                batches[name], task.sampled = Batch(latency_us), now
+            if (len(latency_us) or task.meter.lost) and not task.spinning:
+                batches[name], task.sampled = Batch(latency_us, lost=task.meter.lost), now
         if self._changed:
             self._retarget(time.monotonic_ns())
         return batches
