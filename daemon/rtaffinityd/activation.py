@@ -3,21 +3,36 @@
 import os
 import socket
 import time
+from contextlib import suppress
 
-from systemd.daemon import listen_fds, notify
+from systemd import daemon
+
+_STEP_TIMEOUT_USEC = 30_000_000  # As the unit's WatchdogSec=, so a hang within a move is found as soon.
+_WORKING_EVERY_S = 1.0
+
+
+def notify(message: str) -> None:
+    with suppress(OSError):  # A NOTIFY_SOCKET that nobody listens on must not break into a move.
+        daemon.notify(message)
 
 
 def inherited_socket() -> socket.socket | None:
     """The operator socket, if systemd listens on our behalf."""
-    descriptors = listen_fds()
+    descriptors = daemon.listen_fds()
     return socket.socket(fileno=descriptors[0]) if descriptors else None
 
 
 class Notifier:
     def __init__(self) -> None:
         self._watchdog_every_s = int(os.environ.get("WATCHDOG_USEC", 0)) / 4e6
-        self._watchdog_due_s = 0.0
+        self._watchdog_due_s = self._working_due_s = 0.0
         self._line = ""
+
+    def working(self) -> None:
+        """A long move goes on. This puts off the watchdog, and the time limit of a start, reload or stop."""
+        if (now_s := time.monotonic()) >= self._working_due_s:
+            self._working_due_s = now_s + _WORKING_EVERY_S
+            notify(f"EXTEND_TIMEOUT_USEC={_STEP_TIMEOUT_USEC}")
 
     def ready(self) -> None:
         notify("READY=1")

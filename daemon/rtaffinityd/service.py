@@ -44,7 +44,8 @@ class Service:
         history, inherited, run_dir = self._history, inherited_socket(), paths.run_dir()
         with ExitStack() as stack:
             # First of all, so that a trial left by a crash is undone even if the configuration is now bad.
-            self._ground = stack.enter_context(open_ground(run_dir, paths.state_dir(), history.note))
+            ground = open_ground(run_dir, paths.state_dir(), history.note, on_step=self._notifier.working)
+            self._ground = stack.enter_context(ground)
             config = load_config(self._config_path)
             self._selector = stack.enter_context(selectors.EpollSelector())
             self._desk = desk = stack.enter_context(closing(Desk(self._config_path, config, self._ground)))

@@ -52,9 +52,10 @@ def open_ground(
     *,
     netns_pid: int | None = None,
     masks_only: bool = False,
+    on_step: Callable[[], None] = lambda: None,
 ) -> Iterator[Ground]:
     """Takes the lock and undoes what an earlier writer left unfinished."""
-    with Placer(run_dir, masks_only) as placer, closing(HostWatcher(netns_pid=netns_pid)) as watcher:
+    with Placer(run_dir, masks_only, on_step) as placer, closing(HostWatcher(netns_pid=netns_pid)) as watcher:
         if placer.recovered:
             note(Decision("recovery", placer.recovered))
         memory = Memory(run_dir, state_dir, lambda text: note(Decision("warning", text)))

@@ -6,7 +6,7 @@ Every step can be repeated, so going back after a failure or a kill is one more 
 import errno
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
 from enum import Enum, auto
 from itertools import chain
@@ -40,8 +40,14 @@ class Manner(Enum):
 
 class Mover:
     def __init__(
-        self, record: Record, journal: Journal, hierarchy: Hierarchy | None, masks_only: bool
+        self,
+        record: Record,
+        journal: Journal,
+        hierarchy: Hierarchy | None,
+        masks_only: bool,
+        on_step: Callable[[], None],
     ) -> None:
+        self._on_step = on_step
         self.census = Census(record, hierarchy)
         self.bystanders = Bystanders(record, hierarchy, self._save_ahead)
         self._record = record
@@ -109,6 +115,7 @@ class Mover:
 
     @contextmanager
     def _step(self, act: str) -> Iterator[None]:
+        self._on_step()
         try:
             yield
         except ProcessLookupError:
@@ -140,8 +147,10 @@ class Mover:
         # A cpuset must be left before a mask outside it can be set, and may have reset masks inside it.
         possible = possible_cpus()
         for tid, thread in plan.restore.items():
+            self._on_step()
             self._restore(tid, thread, possible)
         for tid, thread in plan.place.items():
+            self._on_step()
             self._place(tid, thread)
 
     def _move_irq(self, irq: int, cpus: Mask | None) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -41,8 +41,12 @@ _RETRY_S = 1.0
 class Placer(Inspector):
     """Use it in a `with`: that takes the lock, and undoes an unfinished trial on the way in and out."""
 
-    def __init__(self, run_dir: Path, masks_only: bool = False) -> None:
+    def __init__(
+        self, run_dir: Path, masks_only: bool = False, on_step: Callable[[], None] = lambda: None
+    ) -> None:
+        """`on_step` is called before each write. Cgroup writes wait for RCU, so many can take a minute."""
         super().__init__(run_dir, masks_only)
+        self._on_step = on_step
         self.recovered: str | None = None
         """What was found unfinished or damaged on entering, and what was done about it."""
         self._run_dir = run_dir
@@ -227,7 +231,7 @@ class Placer(Inspector):
         journal = Journal(self._run_dir)
         self._record, remark, lost = journal.load()
         record, remarks = self._record, [remark] if remark else []
-        self._mover = Mover(record, journal, self._hierarchy, self._masks_only)
+        self._mover = Mover(record, journal, self._hierarchy, self._masks_only, self._on_step)
         if record.is_empty and self._hierarchy and not self._masks_only:
             self._recovery = _scavenge(self._hierarchy)
         if lost or self._recovery.cpusets:
