@@ -125,7 +125,7 @@ class ProcessMeter:
 
     def read_active(self, now: float, count: int) -> None:
         self._running_when_read = self.running
-        self._active_rota.add(self.active)
+        self._active_rota.add(self.active, living=self.threads)
         for tid in self._active_rota.take(count):
             self.read(tid, now)
 
@@ -140,7 +140,7 @@ class ProcessMeter:
     def read_idle(self, now: float, count: int) -> None:
         # Those that have run the most in their lives are the likeliest to have run again.
         idle = self.threads.keys() - self.active.keys()
-        self._idle_rota.add(sorted(idle, key=lambda tid: -self.threads[tid].run_ns))
+        self._idle_rota.add(sorted(idle, key=lambda tid: -self.threads[tid].run_ns), living=self.threads)
         for tid in self._idle_rota.take(count):
             self.read(tid, now)
 

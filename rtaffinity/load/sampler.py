@@ -49,7 +49,7 @@ class LoadSampler:
             )
 
     def _read_threads(self, meters: list[ProcessMeter], now: float) -> None:
-        self._steady.add(meter for meter in meters if meter.active)
+        self._steady.add((meter for meter in meters if meter.active), living=set(meters))
         due = set(self._steady.take(_STEADY_PROCESSES))
         active = {m: len(m.active) for m in meters if m.active and (m in due or not m.is_steady)}
         for meter, count in ration(_ACTIVE_READS, active):

@@ -146,7 +146,7 @@ class Follower:
 
     def _due_for_polling(self, news: News) -> set[int]:
         """Where no selector asks for a policy, it only decides who is left alone, and can wait its turn."""
-        self._unpolled.add((news.ran | news.swept) & self._chosen.keys())
+        self._unpolled.add((news.ran | news.swept) & self._chosen.keys(), living=self._chosen)
         due, threads_left = set(), _POLLED_THREADS_PER_REFRESH
         while self._unpolled and threads_left > 0:
             (pid,) = self._unpolled.take(1)

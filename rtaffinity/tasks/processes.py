@@ -79,7 +79,7 @@ class ProcessTable:
         # A clock that went back belongs to another process.
         reused = {pid for pid in ran if (now[pid] or 0) < (before.get(pid) or 0)}
 
-        self._busy.add(ran - born)
+        self._busy.add(ran - born, living=now)
         if not self._sweep:
             self._sweep.add(now)
         swept = self._sweep.take(_SWEPT_PER_REFRESH)

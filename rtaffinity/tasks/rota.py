@@ -1,6 +1,6 @@
 """Spreads reads over time, so that a large machine costs no more a second than a small one."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Generic, TypeVar
 
@@ -16,8 +16,11 @@ class Rota(Generic[Key]):
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def add(self, ids: Iterable[Key]) -> None:
+    def add(self, ids: Iterable[Key], living: Collection[Key] | None = None) -> None:
+        """Ids may come and go faster than they get turns. With `living`, no more wait than live."""
         self._waiting.update(dict.fromkeys(ids))
+        if living is not None and len(self._waiting) > len(living):
+            self._waiting = dict.fromkeys(filter(living.__contains__, self._waiting))
 
     def take(self, count: int) -> list[Key]:
         taken = list(islice(self._waiting, count))

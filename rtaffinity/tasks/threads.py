@@ -54,7 +54,7 @@ class ThreadTable:
     def check_names(self, has_run: bool, count: int) -> bool:
         """Look at the names of the young threads, and of `count` more."""
         if has_run:
-            self._unchecked_names.add(self.stats)
+            self._unchecked_names.add(self.stats, living=self.stats)
         due = {*self._young, *self._unchecked_names.take(count)} & self.stats.keys()
         self._young = {tid: left - 1 for tid, left in self._young.items() if left > 1}
         return self._update({tid for tid in due if self._procfs.name(self._pid, tid) != self.stats[tid].name})
