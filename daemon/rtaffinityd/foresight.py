@@ -13,7 +13,7 @@ from rtaffinity.node.memory import Held
 from rtaffinity.phases.timing import CUE_MISSES, best_offset_s, reaction_s
 from rtaffinity.phases.tracker import SHOWN_WITHIN_S, Outlook, Phase
 from rtaffinity.tuning.job import Job
-from rtaffinity.tuning.plant import Decision, Interrupted, Steps, Tick, wait_for
+from rtaffinity.tuning.plant import Cause, Decision, Interrupted, Steps, Tick, wait_for
 from rtaffinity.tuning.window import SHORTEST_S, WARM_UP_S
 from rtaffinityd.site import Site
 
@@ -134,8 +134,10 @@ class Foresight:
         misses, last_miss_s = 0, None
         while self._site.phases.phase is not outlook.following:
             tick = yield
-            if tick.upsets and self._site.phases.phase is not outlook.following:
-                raise Interrupted(tick.upsets[0])
+            if self._site.phases.phase is outlook.following:
+                break
+            if upsets := [upset for upset in tick.upsets if upset.cause is not Cause.TASKS]:
+                raise Interrupted(upsets[0])  # Tasks may well start or end with a phase.
             if tick.now_s > until_s:
                 plan.cues_left = 0
                 return "it has not come", None
@@ -160,9 +162,10 @@ class Foresight:
         if 2 * self._rate(following, target, 0.0) > plan.late_per_s:
             return plan
         plan.target, plan.now_per_s = target, self._rate(outlook.phase, origin, 0.0)
-        early_per_s = self._rate(outlook.phase, target, plan.late_per_s) - plan.now_per_s
-        errors_s = self._edges_s.get(outlook.phase, outlook.errors_s)
-        plan.offset_s = best_offset_s(errors_s, max(early_per_s, 0.0), plan.late_per_s)
+        if outlook.is_punctual:
+            early_per_s = self._rate(outlook.phase, target, plan.late_per_s) - plan.now_per_s
+            errors_s = self._edges_s.get(outlook.phase, outlook.errors_s)
+            plan.offset_s = best_offset_s(errors_s, max(early_per_s, 0.0), plan.late_per_s)
         return plan
 
     def _recall(self, phase: Phase) -> Held | None:

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -20,17 +21,22 @@ _LARGEST = 1e30
 _HEAD_LINES = 50
 _DELIMITERS = ",;\t|"
 _CLOCK = re.compile(r"(time|timestamp|date|datetime|t|ts|index|row|step|interval|seconds|sec|s|ms)?(_.*)?")
-_GROUPING = str.maketrans("", "", " '’\u00a0\u202f%")  # noqa: RUF001
+_GROUPING = str.maketrans("", "", " '’%")  # noqa: RUF001
 _FORMS = {
     ".": re.compile(r"\+?(\d{1,3}(,\d{3})+|\d*)(\.\d*)?([eE][-+]?\d+)?"),
     ",": re.compile(r"\+?([1-9]\d{0,2}(\.\d{3})+|\d*)(,\d*)?([eE][-+]?\d+)?"),
 }
+_SUMMARIES = {"total", "totals", "sum", "mean", "average", "min", "max"}
 _REMEDY = "give a header, and then one row of rates or counts for each interval"
 
 
 class _Row(NamedTuple):
     line: int
     cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        return len(self.cells) - self.cells.count("")
 
 
 def read_trace(path: Path, column: str | None = None) -> Trace:
@@ -74,15 +80,15 @@ def _table(path: Path) -> tuple[_Row, list[_Row]]:
             content = file.read(MOST_BYTES + 1)
         if len(content) > MOST_BYTES:
             raise InputError(f"{path}: it is over {MOST_BYTES >> 20} MB", "keep only its latest rows")
-        lines = content.decode("utf-8-sig").splitlines()
+        lines = unicodedata.normalize("NFKC", content.decode("utf-8-sig")).splitlines()
         delimiter = max(_DELIMITERS, key=lambda one: _fit(list(islice(_rows(lines, one), _HEAD_LINES)), one))
         rows = list(_rows(lines, delimiter))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except (UnicodeDecodeError, csv.Error) as error:
         raise InputError(f"{path}: it is not CSV in UTF-8 ({error})", "save it as CSV UTF-8") from None
-    # Titles and notes may stand above the header, which is the last row of words before the numbers.
-    widest = max((sum(map(bool, row.cells)) for row in rows[:_HEAD_LINES]), default=0)
+    # Titles and notes may stand above the header, and a row of units below it.
+    widest = max((row.filled for row in rows[:_HEAD_LINES]), default=0)
     first = next((at for at, row in enumerate(rows) if _is_data(row, widest)), len(rows))
     if len(rows) - first < _FEWEST_ROWS:
         raise InputError(
@@ -90,8 +96,11 @@ def _table(path: Path) -> tuple[_Row, list[_Row]]:
         )
     if first == 0:
         raise InputError(f"{path}:{rows[0].line}: it has no header", _REMEDY)
-    header = rows[first - 1]
+    has_units = first > 1 and rows[first - 2].filled >= max(widest, 2)
+    header = rows[first - 1 - has_units]
     body = [row for row in rows[first:] if row.cells != header.cells]
+    while body and any(_key(cell) in _SUMMARIES for cell in body[-1].cells):
+        body.pop()
     for row in body:
         if any(row.cells[len(header.cells) :]):
             raise InputError(
@@ -102,12 +111,10 @@ def _table(path: Path) -> tuple[_Row, list[_Row]]:
 
 
 def _rows(lines: Sequence[str], delimiter: str) -> Iterator[_Row]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    for cells in reader:
-        cells = [cell.strip() for cell in cells]
-        is_comment = bool(cells) and cells[0].startswith("#") and len(cells) == 1
-        if any(cells) and not is_comment:
-            yield _Row(reader.line_num, cells)
+    uncommented = ("" if line.startswith(("# ", "##", "```")) else line for line in lines)
+    reader = csv.reader(uncommented, delimiter=delimiter, skipinitialspace=True)
+    rows = (_Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+    return (row for row in rows if row.filled)
 
 
 def _fit(rows: list[_Row], delimiter: str) -> tuple[int, bool]:
@@ -118,13 +125,8 @@ def _fit(rows: list[_Row], delimiter: str) -> tuple[int, bool]:
 
 
 def _is_data(row: _Row, widest: int) -> bool:
-    filled = [cell for cell in row.cells if cell]
-    numbers = sum(map(_is_number, filled))
-    return (
-        numbers > 0
-        and (numbers == len(filled) or len(filled) > widest / 2)
-        and not row.cells[0].startswith("#")
-    )
+    numbers = sum(map(_is_number, row.cells))
+    return numbers > 0 and (numbers == row.filled or row.filled > widest / 2)
 
 
 def _is_number(cell: str) -> bool:

@@ -1,10 +1,11 @@
 """When to switch for the next phase. Too early misses in the old phase, and too late in the new."""
 
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import NormalDist, fmean, stdev
 
 CUE_MISSES = 3
 _TICK_S = 0.1
+_WORTHWHILE = 0.8  # Of the misses of waiting, which never needs to be undone.
 
 
 def reaction_s(late_per_s: float) -> float:
@@ -13,21 +14,21 @@ def reaction_s(late_per_s: float) -> float:
 
 
 def best_offset_s(errors_s: Sequence[float], early_per_s: float, late_per_s: float) -> float | None:
-    """The time to switch, from the predicted end, that would have missed least at these past errors.
+    """The time to switch, from the predicted end, with the fewest misses to be expected after these errors.
 
     The rates are the misses that the wrong placement adds before and after the change.
     None says that it is better to wait for the first misses.
     """
+    # A few errors understate their own spread.
+    deviation_s = max(stdev(errors_s) * (1 + 1 / len(errors_s)), _TICK_S / 4)
+    ends_s = NormalDist(fmean(errors_s), deviation_s).quantiles(40)
     wait_s = reaction_s(late_per_s)
 
     def misses(offset_s: float) -> float:
         return fmean(
-            early_per_s * max(error_s - offset_s, 0) + late_per_s * min(max(offset_s - error_s, 0), wait_s)
-            for error_s in errors_s
+            early_per_s * max(end_s - offset_s, 0) + late_per_s * min(max(offset_s - end_s, 0), wait_s)
+            for end_s in ends_s
         )
 
-    earliest_s = min(errors_s) - (max(errors_s) - min(errors_s)) - 2 * _TICK_S
-    # Where it costs nothing, a margin guards against an error larger than any so far.
-    best_s = min([earliest_s, *errors_s], key=misses)
-    # Past errors flatter the offset that was fitted to them.
-    return best_s if misses(best_s) < 0.75 * late_per_s * wait_s else None
+    best_s = min([ends_s[0] - 2 * _TICK_S, *ends_s], key=misses)  # Where it costs nothing, with a margin.
+    return best_s if misses(best_s) < _WORTHWHILE * late_per_s * wait_s else None

@@ -18,7 +18,8 @@ SHOWN_WITHIN_S = 2.5
 """By then a phase has filled a reading."""
 
 # A phase is regular if so many of its last predictions were each right to this share of its length.
-_REGULAR = ((4, 0.15), (2, 0.04))
+_REGULAR = ((4, 0.15), (3, 0.05), (2, 0.04))
+_PUNCTUAL = 3, 0.025
 _LEAST_SPREAD_S = 0.3
 _STIRRING, _ARRIVED = 0.2, 0.8  # A reading's headway towards the next phase.
 _HISTORY = 64
@@ -49,6 +50,13 @@ class Outlook:
     def spread_s(self) -> float:
         """How far from `end_s` it may well end."""
         return _LEAST_SPREAD_S + 1.5 * max(map(abs, self.errors_s))
+
+    @property
+    def is_punctual(self) -> bool:
+        """Whether to act on the clock alone. Random lengths seldom pass for that."""
+        repeats, share = _PUNCTUAL
+        worst_s = max(map(abs, self.errors_s))
+        return len(self.errors_s) >= repeats and worst_s <= share * (self.end_s - self.start_s)
 
     @property
     def earliest_end_s(self) -> float:

@@ -1,0 +1,90 @@
+import json
+
+import pytest
+
+from rtaffinity.errors import InputError
+from rtaffinity.phases.reading import read_trace
+from rtaffinity.phases.replay import IN_USE, find_threshold, judged, replay, scores
+from rtaffinity.phases.tasks import Level
+
+VALUES = [1200.5, 80.25, 3.0, 1500.0]
+CLEAN = "time,cpu\n1,1200.5\n2,80.25\n3,3\n4,1500\n"
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(content):
+        (path := tmp_path / "trace.csv").write_bytes(
+            content.encode() if isinstance(content, str) else content
+        )
+        return path
+
+    return write
+
+
+def test_a_square_wave_is_split_and_predicted(cli, save):
+    path = save("t,load\n" + "".join(f"{row},{90 if row % 30 < 2 else 10}\n" for row in range(612)))
+    result = json.loads(cli("phases", path, "--json").stdout)
+    assert result["now"] == {"level": "low", "age_rows": 10, "left_rows": 18, "method": "simple"}
+    assert result["phases"][:2] == [
+        {"level": "low", "start": 2, "rows": 28},
+        {"level": "high", "start": 30, "rows": 2},
+    ]
+    assert result["levels"]["low"]["methods"][IN_USE] == {"mse": 0, "accuracy": 1}
+    assert "low for 10 rows, about 18 left" in cli("phases", path).stdout
+    assert "too few phases" in cli("phases", path, "--threshold", 95).stdout
+
+
+def test_a_steady_trace_has_no_phases(cli, save):
+    assert "no phases" in cli("phases", save("cpu\n" + "50\n51\n" * 20)).stdout
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n").upper(),
+        CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN.replace(",", "\t").replace("1200", "1,200"),
+        CLEAN.replace(",", " , ").replace("1200.5", '"1,200.5"'),
+        "Cell 4, night shift\n\n# recorded, at 1 Hz\ntime,cpu,note\n" + CLEAN[9:].replace("\n", ",ok\n"),
+        CLEAN.replace("cpu\n", "cpu\ns,%\n") + ",\nTotal,2783.75\n",
+        "cpu\n1200,5\n80,25\n3\n1500\n".replace("cpu", "cpu;").replace("5\n", "5;\n"),
+    ],
+)
+def test_a_file_as_people_save_it_gives_the_same_trace(save, text):
+    trace = read_trace(save(text))
+    assert (trace.signal_name, trace.signal.tolist()) == ("cpu", VALUES)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "0 rows of numbers"),
+        (CLEAN[9:], ":1: it has no header"),
+        (CLEAN.replace("80.25", "n/a"), ":3: cpu: 'n/a' is not"),
+        (CLEAN.replace("80.25", "-1"), ":3: cpu: '-1' is not"),
+        (CLEAN.replace("80.25", "1e999"), ":3: cpu: '1e999' is not"),
+        (CLEAN.replace("80.25", ""), ":3: cpu: the value is missing"),
+        (CLEAN.replace("80.25", "80,25"), ":3: it has 3 fields"),
+        ("cpu,disk\n#DIV/0!,1\n" + "1,2\n" * 5, ":2: cpu: '#DIV/0!' is not"),
+        (CLEAN.replace("time", "CPU"), "two columns are named cpu"),
+        (CLEAN.encode("utf-16"), "not CSV in UTF-8"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_place(save, content, message):
+    with pytest.raises(InputError, match=message):
+        read_trace(save(content))
+
+
+def test_an_unknown_column_lists_the_known(cli, save):
+    done = cli("phases", save(CLEAN), "--column", "disk")
+    assert (done.returncode, "time, cpu" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("name", ["facesim", "fluidanimate"])
+def test_recorded_counters_are_predicted_as_well_as_the_paper_claims(shared, name):
+    trace = read_trace(shared / f"data/series/parsec-{name}.csv")
+    found = scores(judged(replay(trace, find_threshold(trace.signal)).spans, Level.HIGH, 7500))
+    assert found[IN_USE].accuracy > 0.9 > found["simple"].accuracy
+    assert found[IN_USE].mse < found["simple"].mse / 2
