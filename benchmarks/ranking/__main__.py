@@ -53,8 +53,8 @@ def train(seed: int, shapes: int, machines: int, runs_path: Path | None, output:
     if runs_path and runs_path.exists():
         runs = Runs(**np.load(runs_path))
     else:
-        rng = np.random.default_rng([0, seed])
-        hosts = draw_hosts(draw_shapes(shapes, rng), machines, rng)
+        for_shapes, for_machines = np.random.default_rng([0, seed]).spawn(2)
+        hosts = draw_hosts(draw_shapes(shapes, for_shapes), machines, for_machines)
         with click.progressbar(hosts, shapes * machines, "Searching", file=sys.stderr) as shown:
             runs = collect(shown, machines)
     if runs_path and not runs_path.exists():
@@ -87,7 +87,7 @@ def aslib(folder: Path, seed: int) -> None:
         raise click.BadParameter(f"not a scenario with run times and every feature: {error}") from None
     orders = _cross_validate(runs, folds, seed)
     _show(f"{folder.name}: {len(folds)} instances", runs, orders)
-    solved = runs.answered.any(axis=(1, 2))
+    solved = np.asarray(runs.answered.any(axis=(1, 2)))
     _show(
         f"The {solved.sum()} that a solver answers; on the others every order takes as long",
         runs[solved],
@@ -115,9 +115,7 @@ def unseen(seed: int, machines: int) -> None:
     say_table(("STRATEGY", "STOPS AT", *(name.upper() for name in Database), "ALL"), rows)
     more = (trials[..., 0] - trials[..., [*most].index(Strategy.SMAL_GP)]).mean(axis=1)
     error = more.std(ddof=1) / np.sqrt(len(more))
-    say(
-        f"The portfolio takes {more.mean():+.2f} trials against smal-gp, with a standard error of {error:.2f}."
-    )
+    say(f"The portfolio takes {more.mean():+.2f} trials against smal-gp (standard error {error:.2f}).")
 
 
 @main.command()

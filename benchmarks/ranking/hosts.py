@@ -22,6 +22,7 @@ from rtaffinity.search.portfolio import MEMBERS
 
 _READ_THE_PAST = (Strategy.SMAL_GP, Strategy.PORTFOLIO, *WITHOUT_NEIGHBOUR)
 _MISLEADING = 0.25
+_FIRST_STORED = Shape(3, 1, 2)
 
 
 class Database(StrEnum):
@@ -89,7 +90,7 @@ def draw_hosts(shapes: Sequence[Shape], machines: int, rng: np.random.Generator)
 
     What is near to the machines of one shape is far to those of the next.
     """
-    stored = [_stored(_world(shapes[-1], machine, _draw_seed(rng)), 0) for machine in range(machines)]
+    stored = [_stored(_world(_FIRST_STORED, machine, _draw_seed(rng)), 0) for machine in range(machines)]
     for shape, machine in itertools.product(shapes, range(machines)):
         seed = _draw_seed(rng)
         world = _world(shape, machine, seed)

@@ -107,7 +107,15 @@ def _show_cost(cost: Cost, has_rule: bool) -> None:
     say(f"    {cost.certainty.words}; {wording.basis(cost)}", colour=None if cost.is_known else "yellow")
 
 
-_SECTIONS = (_show_tasks, _show_rule, _show_evidence, _show_costs)
+def _show_ranking(explanation: Explanation) -> None:
+    if ranking := explanation.ranking:
+        _heading("How `strategy: portfolio` would search this scenario again")
+        say("Costs are in trials, with a penalty for failure, as learnt on simulated hosts.\n")
+        rows = [(ranked.strategy, f"{ranked.cost:.1f}", ranked.share) for ranked in ranking]
+        say_table(("STRATEGY", "PREDICTED COST", "SHARE OF TRIALS"), rows)
+
+
+_SECTIONS = (_show_tasks, _show_rule, _show_evidence, _show_costs, _show_ranking)
 
 
 def show_list(subjects: Iterable[Subject]) -> None:

@@ -54,8 +54,8 @@ class Ranker:
         ]
 
     def save(self, file: IO[bytes]) -> None:
-        names = {"strategies": list(map(str, self.strategies)), "features": self.features}
-        np.savez_compressed(file, **names, **self.forests._asdict())
+        strategies = list(map(str, self.strategies))
+        np.savez_compressed(file, strategies=strategies, features=self.features, **self.forests._asdict())
 
     @staticmethod
     def load(file: IO[bytes]) -> "Ranker":

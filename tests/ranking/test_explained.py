@@ -1,0 +1,19 @@
+import json
+from dataclasses import replace
+
+from rtaffinity.explain.explanation import Explanation
+from rtaffinity.explain.subject import Subject
+from tests.explain.searches import store, usual
+
+
+def test_explain_shows_the_ranking_as_text_and_as_json(cli):
+    store(usual())
+    ranking = json.loads(cli("explain", "--json").stdout)["ranking"]
+    assert (len(ranking), ranking[0]["share"]) == (7, 20)
+    assert ranking == sorted(ranking, key=lambda one: one["cost"])
+    table = [line.split() for line in cli("explain").stdout.splitlines()[-7:]]
+    assert table == [[one["strategy"], f"{one['cost']:.1f}", str(one["share"])] for one in ranking]
+
+
+def test_tasks_known_only_by_name_get_no_ranking():
+    assert Explanation.of(Subject(replace(usual(), trials=()), knows_tasks=False)).ranking == []
