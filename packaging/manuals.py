@@ -84,7 +84,7 @@ def _summary(context: click.Context) -> str:
 
 
 def _table(heading: str, rows: Iterable[tuple[str, str]]) -> list[str]:
-    entries = [f".TP\n\\fB{_roff(term)}\\fR\n{_roff(meaning)}" for term, meaning in rows]
+    entries = [f".TP\n\\fB{_roff(term)}\\fR\n{_roff(meaning)}" for term, meaning in rows if meaning]
     return [f".SH {heading}", *entries] if entries else []
 
 

@@ -17,7 +17,7 @@ from tests.guest.machine import UNITS, isolated_cpus, sh, user_masks
 from tests.scene import REPORTER
 
 DEB = "/opt/rtaffinity/dist/rtaffinity_*.deb"
-FOLDER = Path("/run/story")
+FOLDER = Path("/srv/story")
 RUN_DIR, STATE_DIR = Path("/run/rtaffinity"), Path("/var/lib/rtaffinity")
 REPORTED = {"deadline": "250us", "percentile": 99, "latency": "reported"}
 PATIENCE_S = 240

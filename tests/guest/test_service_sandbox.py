@@ -111,7 +111,7 @@ def test_tracing_a_users_system_test_containers_and_metrics(cleanup):
     sh("systemctl start rtaffinityd")
 
     seen = status_once(lambda now: verdicts(now) == {"met"} or "exited" in str(now["tasks"]["probed"]))
-    assert verdicts(seen) == {"met"}, seen
+    assert verdicts(seen) == {"met"}, str(seen)
     assert seen["tasks"]["cyclic"]["pids"] == [cyclic.pid] and seen["tasks"]["vision"]["pids"]
     with peer.accept()[0] as call:
         assert call.recv(16) == b"hello\n"
