@@ -141,6 +141,7 @@ def _encode(record: Record) -> dict[str, Any]:
     return vars(record) | {
         "accepted": _placement_text(record.accepted),
         "trial": _placement_text(record.trial),
+        "pins": _placement_text(record.pins),
         "processes": {pid: process(entry) for pid, entry in record.processes.items()},
         "cpusets": {path: cpuset(entry) for path, entry in record.cpusets.items()},
         "irqs": [
@@ -177,6 +178,7 @@ def _decode(data: Any) -> Record:
     parsed = {
         "accepted": _placement(data["accepted"]),
         "trial": _placement(data["trial"]),
+        "pins": _placement(data["pins"]),
         "processes": {int(pid): process(entry) for pid, entry in data["processes"].items()},
         "cpusets": {path: cpuset(entry) for path, entry in data["cpusets"].items()},
         "irqs": {

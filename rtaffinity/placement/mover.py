@@ -245,6 +245,7 @@ class Mover:
         if self._cpusets_failed:
             return
         tasks = {*(record.accepted or ()), *(record.trial or ())}
+        record.pins = {task: cpus for task, cpus in record.pins.items() if task in tasks}
         for cpuset in record.cpusets.values():
             masks = (cpuset.given, (record.in_force or {}).get(cpuset.task))
             cpuset.bequests = {mask: cpuset.default for mask in masks if mask}

@@ -78,7 +78,7 @@ class Planner:
                 )
                 if (
                     now - occupied_at[cgroup] < _VACANCY_S
-                    and placement[entry.task] <= sites.reach_of_unit(cgroup)
+                    and placement[entry.task] <= sites.reach_of(cgroup)
                     and sites.is_whole_unit(cgroup, whole[entry.task])
                 ):
                     kept[cgroup] = entry.task
@@ -156,9 +156,11 @@ class Planner:
                 entry.task = units[cgroup]
                 entry.unit.pins |= _own_pins(inhabitants[cgroup])
                 # A restarted service pins itself again, and would fail if those CPUs were not allowed.
-                cpus = placement[entry.task] | (entry.unit.pins & sites.reach_of_unit(cgroup))
-            elif not entry.unit and inhabitants[cgroup]:
-                cpus = placement.get(entry.task)
+                cpus = placement[entry.task] | (entry.unit.pins & sites.reach_of(cgroup))
+            elif not entry.unit and inhabitants[cgroup] and entry.task in placement:
+                pins = _own_pins(inhabitants[cgroup]).union(self.record.pins.get(entry.task, ()))
+                self.record.pins[entry.task] = pins
+                cpus = placement[entry.task] | (pins & sites.reach_of(cgroup))
             elif entry.unit and entry.task not in placement:
                 # Its CPUs may only be offline. Turning the controller off now would, before Linux 6.2,
                 # keep every thread on the machine off them for good.

@@ -103,6 +103,8 @@ class Record:
     since_ticks: int = field(default_factory=now_ticks)
     processes: dict[int, ProcessEntry] = field(default_factory=dict)
     cpusets: dict[str, CpusetEntry] = field(default_factory=dict)
+    pins: dict[str, Mask] = field(default_factory=dict)
+    """By task, the CPUs that threads in our own cpusets have pinned themselves to. They may do so again."""
     controllers: list[str] = field(default_factory=list)
     """The cgroups in whose `cgroup.subtree_control` we turned cpuset on, parents first."""
     irqs: dict[int, IrqEntry] = field(default_factory=dict)

@@ -72,7 +72,7 @@ class Sites:
         home = hierarchy.home(cgroup)
         if pid in whole_pids and not self._masks_only:
             if self.is_whole_unit(home, whole_pids):
-                return Site("unit", home, self.reach_of_unit(home))
+                return Site("unit", home, self.reach_of(home))
             if (
                 self._may_have_child(home)
                 and not _is_kernel(pid)
@@ -80,11 +80,11 @@ class Sites:
             ):
                 return Site("cpuset", home, self._cpus(home))
         if (held := self._held.get(home)) and held.unit:
-            around = self.reach_of_unit(home)
+            around = self.reach_of(home)
             return Site("masks", home, held.unit.allowed_cpus & around or around)
         return Site("masks", home, self._cpus(home))
 
-    def reach_of_unit(self, cgroup: str) -> Mask:
+    def reach_of(self, cgroup: str) -> Mask:
         return self._cpus(posixpath.dirname(cgroup))
 
     def is_whole_unit(self, cgroup: str, whole_pids: Set[int]) -> bool:

@@ -20,7 +20,7 @@ def test_a_whole_process_gets_a_cpuset_and_its_pins_back(spawn, placer, hierarch
     placer.apply({"loop": on(1)}, {"loop": subject.whole()})
 
     assert masks(subject.pid) == {on(1)}
-    assert (hierarchy.folder(cpuset(subject.pid)) / "cpuset.cpus").read_text() == "1\n"
+    assert (hierarchy.folder(cpuset(subject.pid)) / "cpuset.cpus").read_text() == "0-1\n"
     assert str(placer.release()) == "released 2 threads, 1 cpuset"
     assert state(subject) == before
     assert str(placer.release()) == "nothing to release"
@@ -201,3 +201,25 @@ def test_missing_privileges_are_named_before_anything_moves(spawn, run_dir):
             with_masks.check(members)
     finally:
         os.seteuid(0)
+
+
+def test_a_cpuset_holds_the_placement_and_the_cpus_that_its_task_pins_itself_to(
+    spawn, run_dir, hierarchy, cpusets_of_our_own
+):
+    plain, pinning, restarted = spawn(), spawn(), spawn()
+    pinning.ask("thread", 0)
+    with Placer(run_dir) as placer:
+        placer.apply({"plain": on(1), "loop": on(1)}, {"plain": plain.whole(), "loop": pinning.whole()})
+        placer.accept()
+        pinning.stop()
+        placer.follow({"loop": Members()})
+    assert (hierarchy.folder(cpuset(plain.pid)) / "cpuset.cpus").read_text() == "1\n"
+
+    with Placer(run_dir) as placer:
+        placer.follow({"loop": restarted.whole()})
+        assert masks(restarted.pid) == {on(1)}
+        os.sched_setaffinity(loop := restarted.ask("thread"), {0})  # EINVAL, if the cpuset lacks that CPU.
+        placer.follow({"loop": restarted.whole()})
+        assert masks(restarted.pid) == {on(1)}
+        placer.release()
+    assert mask(loop) == {0}
