@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import mmap
 import os
 import signal
 import struct
@@ -35,8 +36,7 @@ class Actor:
     """`fault` strikes at write `number`, counted over files, cgroups and masks."""
 
     def __init__(self, log, program, *arguments, number=-1, fault=None):
-        self.status, self._mark = None, log.with_suffix(".hit")
-        self._mark.unlink(missing_ok=True)
+        self.status, self._mark = None, mmap.mmap(-1, 1)  # Shared with the child.
         self.pid = os.fork()
         if not self.pid:
             try:
@@ -49,7 +49,7 @@ class Actor:
 
     @property
     def was_hit(self):
-        return self._mark.exists()
+        return bool(self._mark[0])
 
     def has_ended(self):
         if self.status is None and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
@@ -69,7 +69,7 @@ class Actor:
         sys.stdout = sys.stderr = open(2, "w", buffering=1)  # noqa: SIM115
 
         def strike(owner):
-            self._mark.touch()
+            self._mark[0] = 1
             fault(owner)
 
         with at_write(number, strike):

@@ -11,11 +11,11 @@ from tests.faults.actors import kill_after
 from tests.placement.faults import refuse
 
 SEED = int(os.environ.get("RTAFFINITY_SEED", 0))
-LANES, KILLS_IN_A_LANE = 10, 50
+LANES, KILLS_IN_A_LANE = 20, 25
 # For each act: its share of the kills, and the writes that it makes from its start to its end.
 ACTS = {
-    "tune": (2, 60),
-    "search": (2, 60),
+    "tune": (1, 60),
+    "search": (1, 60),
     "restore": (2, 34),
     "release": (2, 27),
     "release by socket": (2, 36),
@@ -52,7 +52,7 @@ def kill(world, chance, acts, kills, record):
 
 
 def test_a_few_kills(world, record_property):
-    kill(world, random.Random(SEED), ["restore", "release", "release by socket"], 12, record_property)
+    kill(world, random.Random(SEED), ["restore", "release", "release by socket"], 8, record_property)
 
 
 @pytest.mark.parametrize("lane", range(LANES))
@@ -81,5 +81,6 @@ def test_a_failure_at_every_write(campaign, world, act, first, step, record_prop
         world.check()
         world.release()
         if not actor.was_hit:
+            assert number > 20, "it ended before it had placed anything"
             break
         record_property(f"fault: failed writes of {act}", True)

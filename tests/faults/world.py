@@ -38,6 +38,7 @@ class World:
             "pool": {"match": {"pid": self._pool.pid}, "cpus": [first]},
             "servo": {"match": {"pid": self._app.pid, "thread": "servo"}, "cpus": [second]},
         }
+        self._holding = scene.configure(tasks, mode="enforce").rename(scene.folder / "enforce.yaml")
         scene.configure(tasks, mode="tune", trials={"window": "200ms"})
         eventually(lambda: sum(mask(tid) == {first} for tid in tids_of(self._app.pid)) == 2)
         self._original = self._state()
@@ -66,7 +67,7 @@ class World:
 
     def run(self, act, **doom):
         """Do the act to its end or its death. Returns the actor."""
-        config = self.scene.config
+        config = self.scene.config if act in ("tune", "search") else self._holding
         if act in ("tune", "release", "recover"):
             command = {
                 "tune": ("rtaffinity", "tune", "--config", config),
