@@ -24,7 +24,7 @@ def covered(program: str, goals: Sequence[str], knowledge: Path | None = None) -
 
 
 def read_knowledge(path: Path, problem: Problem) -> tuple[Relation, ...]:
-    """The file's relations over CPUs, in its order, less those that hold nowhere on this host."""
+    """The file's relations over CPUs, in its order. One may hold nowhere yet, as before traffic flows."""
     built_in = vocabulary(problem)
     reserved = {"assign", "lp", *built_in, *(f"{level}_of" for level in Level)}
     text = read_source(path)
@@ -35,9 +35,9 @@ def read_knowledge(path: Path, problem: Problem) -> tuple[Relation, ...]:
         source = prolog.load("host", text, path)
         for (name, arity), line in _offered(prolog, source, path, reserved).items():
             flags = prolog.ask(f"truth_table(host,{name},{arity},{ids})")
-            if not any(flags):
+            if name in relations and not any(flags):
                 continue
-            if name in relations:
+            if name in relations and relations[name].table.any():
                 raise InputError(f"{path}:{line}:1: {name} names two relations", "rename one of them")
             phrase = f"{name} holds for " + " and ".join(["{0}", "{1}"][:arity])
             relations[name] = Relation(name, np.array(flags, np.bool_).reshape([len(ids)] * arity), phrase)

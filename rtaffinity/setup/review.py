@@ -90,7 +90,8 @@ class Review:
             return
         try:
             if config.knowledge:
-                names = ", ".join(relation.name for relation in read_knowledge(config.knowledge, problem))
+                relations = read_knowledge(config.knowledge, problem)
+                names = ", ".join(relation.name for relation in relations if relation.table.any())
                 self._add("knowledge", Level.OK, f"it defines {names or 'no relation that holds here'}")
             if config.policy:
                 self.given = Given(config.policy, view, self._inspector)

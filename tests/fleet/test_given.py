@@ -1,5 +1,6 @@
 """What a policy file prescribes on a made-up host, with no process moved."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -37,7 +38,9 @@ def view(tmp_path):
 def load(view, tmp_path):
     def load(text):
         (path := tmp_path / "policy.pl").write_text(text)
-        return Given(path, view, SimpleNamespace(allowed=lambda _: frozenset(range(4))))
+        return Given(
+            path, view, SimpleNamespace(allowed=lambda _: frozenset(range(4)), at_one_moment=nullcontext)
+        )
 
     return load
 
@@ -100,3 +103,13 @@ def test_a_start_from_a_larger_machine_with_an_absent_task(tmp_path):
     (path := tmp_path / "policy.pl").write_text(f'placed("control", 7). placed("bulk", 6). {RULE}')
     problem = Problem((Cpu(0), Cpu(1)), Interrupts(frozenset({1})), (Task("control", Role.CRITICAL, 9),))
     assert first_assignments(path, problem, [Task("bulk")], ()) == [{"control": 1}]
+
+
+def test_a_rule_may_name_an_operators_relation_that_holds_only_once_traffic_flows(view, load, tmp_path):
+    (tmp_path / "k.pl").write_text("near_nic(C) :- on_intr_lp(C).")
+    view.config = replace(view.config, knowledge=tmp_path / "k.pl")
+    given = load("assign(Control, Bulk) :- near_nic(Control), diff_lps(Control, Bulk).")
+    with pytest.raises(Error, match="no allowed placement satisfies"):
+        given.prescribe({})
+    view.wiring.interrupts = Interrupts(frozenset({1}), frozenset({1}))
+    assert given.prescribe({}).assignment["control"] == 1

@@ -36,7 +36,7 @@ def test_facts_and_rules_become_tables_by_position(tables):
         "quiet(C) :- off_intr_lp(C), \\+ hot(C), off_isolated_lp(C).\r\n"
         "next_to(A,B) :- B =:= A + 1.\r\n"
         "label(0, fast). limit(70). between_us(1,2,3). flag."
-    ) == {"near_gpu": [[0], [1]], "hot": [[3]], "quiet": [[1], [2]], "next_to": [[1, 2]]}
+    ) == {"near_gpu": [[0], [1]], "hot": [[3]], "quiet": [[1], [2]], "next_to": [[1, 2]], "limit": []}
 
 
 def test_body_pred_chooses_and_left_recursion_can_be_tabled(tables):
