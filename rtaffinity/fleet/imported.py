@@ -13,6 +13,10 @@ class Imported:
         self.to_hold = state_dir / "imported.pl"
         self.to_start_from = state_dir / "start.pl"
 
+    @property
+    def is_held(self) -> bool:
+        return bool(_if_there(self.to_hold))
+
     def policy_to_hold(self, config: Config) -> Path | None:
         return config.policy or _if_there(self.to_hold)
 

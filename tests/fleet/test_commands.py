@@ -93,3 +93,14 @@ def test_an_imported_file_runs_no_code_and_a_bad_one_replaces_nothing(cli, scene
     assert (done.returncode, proof.exists(), (scene.folder / saved).read_text()) == (2, False, before)
     assert "rule.pl:1:1: expected assign" in done.stderr
     assert json.loads(cli("import", "--forget", "--json").stdout) == {"removed": [saved]}
+
+
+def test_a_release_with_no_daemon_is_not_undone_by_the_configured_policy(cli, scene, daemon):
+    scene.start("control"), scene.start("logger")
+    scene.configure(TASKS, mode="enforce", policy=str(rule(scene, 0)))
+    daemon.start().wait_until(lambda status: status["assignment"])
+    daemon.stop()
+    assert "rtaffinity resume" in cli("release").stderr
+    assert (daemon.start().status()["state"], masks(scene)) == ("paused", 2 * scene.cpus)
+    control.call("Resume")
+    eventually(lambda: masks(scene) == scene.cpus)

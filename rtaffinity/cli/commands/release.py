@@ -20,7 +20,8 @@ _PAUSED = "the daemon is paused, and places nothing until `rtaffinity resume`"
 def command(as_json: bool) -> None:
     """Give every task back what it had before rtaffinity touched it.
 
-    A daemon that is running, or that systemd would start on demand, is paused until `resume`.
+    A daemon that is running, that systemd would start on demand, or that would hold its configured
+    policy again at its next start, is paused until `resume`.
     """
     from rtaffinity.placement import Released, WriterBusy
 
@@ -47,4 +48,7 @@ def _release_alone() -> "Released":
         memory = Memory(paths.run_dir(), paths.state_dir(), lambda text: say(text, err=True))
         if control.is_listening():  # Else the next `rtaffinity status` would set the daemon placing again.
             memory.set_pause(RELEASED)
+        elif memory.held and memory.held.source and not memory.imported.is_held:
+            memory.set_pause(RELEASED)  # The configuration's `policy` would be held again at the next start.
+            say(_PAUSED, err=True)
         return release(placer, memory)
