@@ -5,6 +5,7 @@ The first is the truth while it exists, so a read-only or full state directory l
 """
 
 import json
+import os
 from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -113,6 +114,7 @@ class Memory:
         self._run_dir, self._state_dir, self._warn = run_dir, state_dir, warn
         self.imported = Imported(state_dir)
         self._unsaved: dict[str, object] = {}
+        self._unreadable: set[Path] = set()
         self._unwritable: set[Path] = set()
         self.held = self._read("held", Held.from_dict)
         self.miss = self._read("miss", Miss.from_dict)
@@ -159,7 +161,11 @@ class Memory:
             except (FileNotFoundError, NotADirectoryError):
                 continue
             except _DAMAGE as error:
-                self._warn(f"{path} is ignored, as it is damaged or cannot be read: {error}")
+                if os.access(folder, os.X_OK):
+                    self._warn(f"{path} is ignored, as it is damaged or cannot be read: {error}")
+                elif folder not in self._unreadable:
+                    self._unreadable.add(folder)
+                    self._warn(f"{folder} is ignored, as it cannot be read: {error}")
                 fallback = if_damaged
             else:
                 if folder is self._run_dir:  # Its writer may have died before it made the copy.
