@@ -28,22 +28,38 @@ _Buckets = Iterator[tuple[float, int]]
 
 def parse_result(text: str) -> Batch:
     """Raises ValueError with the cause. All threads or CPUs of a result are pooled."""
+    return next(filter(None, parse_in_steps(text)))
+
+
+def parse_in_steps(text: str) -> Iterator[Batch | None]:
+    """None after each short piece of work, and at last the result."""
     if "{" in text and (start := _JSON_START.search(text)):
-        buckets = list(_cyclictest_json(text[start.start() :]))
-    elif "Index" in text and (start := _RTLA_HEADER.search(text)):
-        buckets = list(_rtla(text[start.start() :].splitlines(), "Time unit is nanoseconds" in text))
-    elif "# " in text and _CYCLICTEST_HEADER.search(text):
-        buckets = list(_cyclictest_histogram(text.splitlines()))
-    else:
-        return _result(*np.unique(np.concatenate([np.empty(0), *_plain(text)]), return_counts=True))
-    if any(count < 0 or latency_us < 0 for latency_us, count in buckets):
-        raise ValueError("its counts or latencies are negative or do not add up")
-    if sum(count for _, count in buckets) > MAX_SAMPLES:
-        raise ValueError("it holds impossibly many samples")
+        return _from_buckets(_cyclictest_json(text[start.start() :]))
+    if "Index" in text and (start := _RTLA_HEADER.search(text)):
+        return _from_buckets(_rtla(text[start.start() :].splitlines(), "Time unit is nanoseconds" in text))
+    if "# " in text and _CYCLICTEST_HEADER.search(text):
+        return _from_buckets(_cyclictest_histogram(text.splitlines()))
+    return _from_samples(_plain(text))
+
+
+def _from_samples(pieces: Iterable[NDArray[np.float64]]) -> Iterator[Batch | None]:
+    samples = [np.empty(0)]
+    for piece in pieces:
+        samples.append(piece)
+        yield None
+    yield _result(*np.unique(np.concatenate(samples), return_counts=True))
+
+
+def _from_buckets(buckets: _Buckets) -> Iterator[Batch | None]:
     counts: Counter[float] = Counter()
     for latency_us, count in buckets:
+        if count < 0 or latency_us < 0:
+            raise ValueError("its counts or latencies are negative or do not add up")
         counts[latency_us] += count
-    return _result(np.array(list(counts), np.float64), np.array(list(counts.values()), np.int64))
+        yield None
+    if counts.total() > MAX_SAMPLES:
+        raise ValueError("it holds impossibly many samples")
+    yield _result(np.array(list(counts), np.float64), np.array(list(counts.values()), np.int64))
 
 
 def _result(latency_us: NDArray[np.float64], counts: NDArray[np.int64]) -> Batch:

@@ -65,6 +65,8 @@ class Sources:
     @property
     def interval_s(self) -> float:
         """How soon `read` is due again. It follows the rate of samples, so ask after each read."""
+        if any(test.parsing for test in self._tests.values()):
+            return 0.0
         return self._reported.interval_s if self._reported else INTERVAL_S
 
     @property

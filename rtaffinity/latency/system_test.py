@@ -2,13 +2,15 @@
 
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 
 from rtaffinity.config.values import SystemTest
-from rtaffinity.latency.formats import parse_result
+from rtaffinity.latency.formats import parse_in_steps
 from rtaffinity.model.batch import Batch
 from rtaffinity.process import MAX_OUTPUT_BYTES, Process
 
+_PARSING_TURN_S = 0.01
 _SPARE_S = 10.0  # Beyond the window and a half, for starting up and for logging in elsewhere.
 _FIRST_SECONDS = 10
 _GRACE_S = 0.25  # rtla leaves its tracer running unless it may handle SIGINT.
@@ -23,6 +25,8 @@ class SystemTestRunner:
         self._resting = False
         self._started_s = -math.inf
         self.failure: str | None = None
+        self.parsing: Iterator[Batch | None] | None = None
+        """A long output takes many reads, so that the other tasks stay watched."""
 
     def start_window(self, seconds: float) -> None:
         self.close()
@@ -34,6 +38,8 @@ class SystemTestRunner:
         self._resting = True
 
     def read(self) -> Batch | None:
+        if self.parsing:
+            return self._parse_some(self.parsing)
         if not self._process:
             every_s = self._test.every_s
             if self._resting and every_s is not None and time.monotonic() - self._started_s >= every_s:
@@ -48,16 +54,25 @@ class SystemTestRunner:
         if result.truncated:
             self.failure = f"{program} printed more than {MAX_OUTPUT_BYTES >> 20} MB; print a histogram"
             return None
-        try:
-            return parse_result(result.output.decode("utf-8-sig", errors="replace"))
-        except ValueError as error:
-            self.failure = f"the output of {program} cannot be read: {error}"
-            return None
+        self.parsing = parse_in_steps(result.output.decode("utf-8-sig", errors="replace"))
+        return self._parse_some(self.parsing)
 
     def close(self) -> None:
+        self.parsing = None
         if self._process:
             self._process.close(_GRACE_S)
             self._process = None
+
+    def _parse_some(self, steps: Iterator[Batch | None]) -> Batch | None:
+        until_s = time.thread_time() + _PARSING_TURN_S
+        try:
+            while not (batch := next(steps)):
+                if time.thread_time() > until_s:
+                    return None
+        except ValueError as error:
+            batch, self.failure = None, f"the output of {self._test.command.argv[0]} cannot be read: {error}"
+        self.parsing = None
+        return batch
 
     def _start(self, seconds: int) -> None:
         command = self._test.command

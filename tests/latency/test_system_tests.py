@@ -154,3 +154,20 @@ def test_a_failed_test_gives_no_samples_but_a_cause(opened, script, timeout_s, c
     sources = opened(system_test("sh", "-c", script, timeout_s=timeout_s))
     sources.start_window(1)
     assert cause in eventually(lambda: sources.read() or sources.failures())["control"]
+
+
+def test_a_long_output_is_parsed_over_many_reads_and_dropped_with_its_window(opened, monkeypatch):
+    monkeypatch.setattr("rtaffinity.latency.system_test._PARSING_TURN_S", 0)
+    sources = opened(system_test("seq", "100000"))
+
+    def run_until_parsing():
+        sources.start_window(1)
+        eventually(lambda: sources.read() or sources.interval_s == 0)
+
+    run_until_parsing()
+    sources.stop_window()
+    assert [sources.read() for _ in range(20)] == [{}] * 20
+    run_until_parsing()
+    reads = [sources.read() for _ in range(20)]
+    assert reads[:5] == [{}] * 5 and sources.interval_s > 0
+    assert [read["control"].counts.sum() for read in reads if read] == [100_000]
