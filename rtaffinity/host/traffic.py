@@ -62,7 +62,7 @@ class Traffic:
         self._root = root
         self._net_dev = net_dev
         self._lines: dict[int, _Line] = {}
-        self._packets: dict[str, tuple[int, Activity]] = {}
+        self._packets: dict[str, tuple[tuple[int, int], Activity]] = {}
         self._sampled = False
 
     def rewire(
@@ -125,9 +125,9 @@ class Traffic:
             fields = numbers.split()
             if len(fields) < 10 or not (fields[1] + fields[9]).isdecimal():
                 continue
-            packets = int(fields[1]) + int(fields[9])
+            packets = int(fields[1]), int(fields[9])  # Received and sent. With 32 bits, each wraps by itself.
             before, activity = self._packets.get(name) or (packets, Activity(_FULL_PACKETS_HZ, now_s))
-            activity.add(_gain(before, packets), now_s)
+            activity.add(sum(map(_gain, before, packets)), now_s)
             counted[name] = packets, activity
         self._packets = counted
 

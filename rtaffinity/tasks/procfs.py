@@ -111,8 +111,11 @@ class Procfs:
 
     def schedstat(self, pid: int, tid: int) -> Schedstat | None:
         """These counters run whatever kernel.sched_schedstats says."""
-        content = self._read(f"{pid}/task/{tid}/schedstat")
-        return Schedstat(*map(int, content.split())) if content else None
+        if content := self._read(f"{pid}/task/{tid}/schedstat"):
+            return Schedstat(*map(int, content.split()))
+        # A kernel without CONFIG_SCHED_INFO has only the run time, in ticks.
+        ticks = self._read(f"{pid}/task/{tid}/stat").rpartition(b") ")[2].split(b" ", 13)[11:13]
+        return Schedstat(sum(map(int, ticks)) * 10**9 // TICKS_PER_S, 0, 0) if ticks else None
 
     def sleeps(self, pid: int, tid: int) -> tuple[int, bool] | None:
         """How often a thread has gone to sleep, and whether it is runnable now."""
