@@ -20,7 +20,9 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 from rtaffinityd.metrics.cost import Cost
 from rtaffinityd.metrics.counts import BOUNDS_US, TaskCounts
+from rtaffinityd.metrics.exporter import _bind
 
+from rtaffinity.latency import libc
 from rtaffinity.model.batch import Batch
 from rtaffinity.model.goal import Goal
 from tests.scene import eventually
@@ -201,3 +203,15 @@ def test_other_requests_and_silent_clients_do_not_stop_scrapes(scene, daemon):
             200,
         ]
         assert get(port, method="HEAD") == (200, "")
+
+
+def test_an_address_that_comes_late_is_warned_of_and_then_served(root):
+    def before_and_after_loopback_is_up():
+        notes = []
+        with _bind(("::1", 9798), "rtaffinity.yaml", notes.append):
+            subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+            socket.create_connection(("::1", 9798), 60).close()
+        return [note.reason for note in notes]
+
+    reasons = libc.in_new_namespace(libc.CLONE_NEWNET, before_and_after_loopback_is_up)
+    assert reasons == ["metrics are served once this machine has the address ::1"]

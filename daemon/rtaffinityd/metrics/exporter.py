@@ -1,14 +1,15 @@
 """Serves `/metrics` from the daemon's loop. prometheus_client's server would start a thread per client."""
 
+import errno
 import selectors
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
 
 from rtaffinity.errors import Error
-from rtaffinity.tuning.plant import Tick
+from rtaffinity.tuning.plant import Decision, Tick
 from rtaffinityd.desk import Desk
 from rtaffinityd.history import History
 from rtaffinityd.listener import Connection, Listener, Pool, Protocol
@@ -16,6 +17,7 @@ from rtaffinityd.metrics.cost import Cost
 from rtaffinityd.metrics.counts import Counts
 
 Address = tuple[str, int]
+_IP_FREEBIND = 15
 
 
 class Exporter:
@@ -63,7 +65,7 @@ class Exporter:
         self._render = partial(render, self._desk, self._counts, self._cost)
         pool = Pool(capacity=16, work_per_tick_s=0.025)
         protocol = Protocol(b"\r\n\r\n", _head(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE), self._answer)
-        listening = _bind(address, self._desk.config.place)
+        listening = _bind(address, self._desk.config.place, self._history.note)
         self._listener = Listener(
             listening, self._selector, protocol, [pool], lambda _: pool, self._history.note
         )
@@ -96,12 +98,24 @@ def _head(status: HTTPStatus, length: int = 0) -> bytes:
     ).encode()
 
 
-def _bind(address: Address, place: str) -> socket.socket:
+def _bind(address: Address, place: str, note: Callable[[Decision], None]) -> socket.socket:
     host, port = address
     try:
         # IPv4 sorts first, so that `localhost` means the same on every machine.
         family, *_, where = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-        return socket.create_server(where, family=family, dualstack_ipv6=host == "::")
+        try:
+            return socket.create_server(where, family=family, dualstack_ipv6=host == "::")
+        except OSError as error:
+            if error.errno != errno.EADDRNOTAVAIL:
+                raise
+        # DHCP may be late, or the cable out. The tasks must not wait for that.
+        listening = socket.socket(family)
+        listening.setsockopt(socket.SOL_IP, _IP_FREEBIND, 1)
+        listening.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listening.bind(where)
+        listening.listen()
+        note(Decision("warning", f"metrics are served once this machine has the address {host}"))
+        return listening
     except (OSError, ValueError) as error:
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise Error(
