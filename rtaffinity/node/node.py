@@ -15,7 +15,7 @@ from rtaffinity.host.watcher import HostWatcher
 from rtaffinity.latency.sources import Sources
 from rtaffinity.model.experience import Experience, Scenario
 from rtaffinity.model.members import Members
-from rtaffinity.model.problem import Kind, Placement, Role, Task
+from rtaffinity.model.problem import Assignment, Kind, Placement, Role, Task
 from rtaffinity.node.advisor import Brief, ChildAdvisor
 from rtaffinity.node.aside import Aside
 from rtaffinity.node.gate import Gate
@@ -156,6 +156,12 @@ class Node:
 
         accepted = self._placer.accepted
         return placement == accepted if accepted else all(starmap(is_there, placement.items()))
+
+    def own_pins(self) -> Assignment | None:
+        masks = {task: self._placer.original_cpus(self.view.members[task]) for task in self.present()}
+        if self._placer.accepted or any(len(cpus) != 1 for cpus in masks.values()):
+            return None
+        return {task: min(cpus) for task, cpus in masks.items()}
 
     def scenario(self, sample: LoadSample) -> Scenario:
         self._placer.check(self.view.members)

@@ -8,7 +8,7 @@ from operator import add
 
 from rtaffinity.errors import Error
 from rtaffinity.model.experience import Experience, Scenario, Tail
-from rtaffinity.model.problem import Assignment
+from rtaffinity.model.problem import Assignment, Problem
 from rtaffinity.tuning.job import Job
 from rtaffinity.tuning.measurement import CLEAR_GAIN, Measurement
 from rtaffinity.tuning.plant import Advisor, Cause, Decision, Interrupted, Plant, Steps, wait_for
@@ -74,6 +74,8 @@ class _Search:
             self._scales_us = {name: goal.limit_us for name, goal in job.goals.items() if goal.limit_us}
         else:
             self._scales_us = {name: max(t.estimate_us, 1.0) for name, t in baseline.tallies.items()}
+        if not baseline.ending.holds and (pins := _as_assignment(plant.own_pins(), scenario.problem)):
+            progress.record(replace(baseline, assignment=pins))  # It is evidence, and needs no trial.
         for measurement in progress.measurements:
             advisor.tell(measurement.trial())
 
@@ -214,6 +216,14 @@ class _Search:
     def _met(self, winner: Measurement) -> Result:
         narrowly = "" if winner.ending is Ending.CONFIRMED else ", but too narrowly to be confirmed"
         return Result(Outcome.MET, f"every deadline is met{narrowly}", self._baseline, winner)
+
+
+def _as_assignment(pins: Assignment | None, problem: Problem) -> Assignment | None:
+    """The pins, if a trial of them would give the tasks just those CPUs."""
+    names, cpus = [task.name for task in problem.tasks], {cpu.id for cpu in problem.cpus}
+    if not pins or pins.keys() != set(names) or not cpus.issuperset(pins.values()):
+        return None
+    return {name: pins[name] for name in names} if all(task.width == 1 for task in problem.tasks) else None
 
 
 def _numbers(measurement: Measurement) -> dict[str, object]:

@@ -93,6 +93,9 @@ class Plant(Protocol):
     def is_in_force(self, placement: Placement) -> bool:
         """Whether, trials aside, the tasks already have just these CPUs, from us or from anyone."""
 
+    def own_pins(self) -> Assignment | None:
+        """Where the tasks are, if no placement of ours is accepted and each is pinned to one CPU."""
+
     def scenario(self, sample: LoadSample) -> Scenario:
         """The problem as it stands under this load. Raises Error if no placement is allowed."""
 

@@ -135,6 +135,9 @@ class SimulatedPlant:
     def is_in_force(self, placement):
         return placement == self.accepted
 
+    def own_pins(self):
+        return None
+
     def scenario(self, sample):
         return Scenario(self.problem, {}, sample.load)
 

@@ -47,6 +47,19 @@ def test_a_placement_in_force_that_meets_the_deadline_is_left_alone():
     assert plant.path == []
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_pins_that_miss_are_evidence_and_get_no_trial(seed):
+    plant, pins = SimulatedPlant(only((1, 0)), seed), {"control": 1, "bulk": 1}
+    plant.own_pins = lambda: pins
+
+    result = plant.search()
+
+    assert (result.outcome, plant.in_force) == (Outcome.MET, (1, 0))
+    assert (1, 1) not in [cpus for _, cpus in plant.path]
+    first = result.experience.trials[0]
+    assert (first.assignment, first.latency_us) == (pins, {"control": 600})
+
+
 def test_where_none_meets_the_deadline_the_best_is_held():
     plant = SimulatedPlant(only((0, 1), replace(BAD, miss_us=300)))
 
