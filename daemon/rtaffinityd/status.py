@@ -91,7 +91,7 @@ def _task_status(site: RealSite, task: TaskConfig, tally: Tally | None, failure:
     if tally is None:
         return TaskStatus(*who, remark=remark)
     if tally.lost:
-        remark = remark or f"{tally.lost} samples were lost"
+        remark = remark or f"lost samples ({tally.lost}) leave its percentile unknown"
     return TaskStatus(
         *who,
         tally.verdict,

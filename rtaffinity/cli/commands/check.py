@@ -12,7 +12,6 @@ import click
 from rtaffinity import paths
 from rtaffinity.cli.output import config_option, json_option, printable, say, say_json, say_table, show_us
 from rtaffinity.cpulist import format_cpu_list
-from rtaffinity.errors import InputError
 
 if TYPE_CHECKING:
     from rtaffinity.host.finding import Finding
@@ -35,8 +34,6 @@ def command(config_path: Path, as_json: bool) -> None:
     from rtaffinity.setup.outlook import outlook
     from rtaffinity.setup.review import Review
 
-    if config_path == paths.DEFAULT_CONFIG and not config_path.exists():
-        raise InputError(f"{config_path} does not exist", "write it with `rtaffinity init`, or give --config")
     config = load_config(config_path)
     if sys.stderr.isatty():
         say("Watching the tasks for 2 s...", err=True)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 )
 @json_option
 def command(report_path: Path | None, as_json: bool) -> None:
-    """Tune a built-in workload, compare it with the default scheduler, and clean up.
+    """Tune a built-in workload, show the gain, and clean up.
 
     A 1 kHz real-time echo shares a virtual network link with bursts of bulk traffic. It takes about
     a minute, moves only its own processes and sends nothing off this machine. Without root it uses

@@ -31,9 +31,10 @@ def command(
     config_path: Path | None,
     as_json: bool,
 ) -> None:
-    """Say why a policy is right: its rule, the evidence, and what each relation costs.
+    """Say why a policy is right, or test a placement against it.
 
-    It reads the policy database, needs no daemon and changes nothing.
+    It shows the rule, the evidence and what each relation costs. It reads the policy database, needs no
+    daemon and changes nothing.
     """
     if listing + bool(diff) + (id is not None or placement is not None) > 1:
         raise click.UsageError("--list and --diff go neither with each other nor with --id or --placement")

@@ -19,7 +19,7 @@ TRAINING_SHARE = 0.75
 @click.option("--threshold", metavar="X", type=click.FloatRange(0), help="Values above it are high.")
 @json_option
 def command(file: Path, column: str | None, threshold: float | None, as_json: bool) -> None:
-    """Split a recorded trace into high and low phases, and predict the time left.
+    """Find the phases of a recorded trace, and predict the time left.
 
     FILE is CSV with a header and one row for each interval, in the order of time. By default the signal is
     cache misses per instruction, or else the CPU's column, or else the first. The methods of prediction are

@@ -12,7 +12,7 @@ _PATIENCE_S = 60
 @click.command("reload")
 @json_option
 def command(as_json: bool) -> None:
-    """Make the daemon read its configuration again, and wait for the outcome.
+    """Have the daemon read its configuration again.
 
     A bad file leaves the old configuration in force. `systemctl reload rtaffinityd` runs this command.
     """

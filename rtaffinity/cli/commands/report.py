@@ -23,7 +23,7 @@ from rtaffinity.cli.output import json_option, say, say_json
 @optional_config_option
 @json_option
 def command(output: Path, id: int | None, config_path: Path | None, as_json: bool) -> None:
-    """Write a policy and its evidence as one HTML page that works offline.
+    """Write a policy and its evidence as one offline HTML page.
 
     It shows the tasks on the CPUs, the latency tail before and after, the rule, a heat map of
     placements and the search's progress. With --json it also prints the page's figures.

@@ -10,5 +10,5 @@ from rtaffinity.cli.replies import say_state
 @click.command("resume")
 @json_option
 def command(as_json: bool) -> None:
-    """End a pause, and take back a placement that someone else has changed."""
+    """End a pause, and take back a placement that others changed."""
     say_state(control.call("Resume"), as_json)

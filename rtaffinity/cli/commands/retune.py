@@ -22,7 +22,7 @@ _REHEARSAL_GRACE_S = 1.0
 @json_option
 @click.argument("rehearsal", nargs=-1, metavar="[-- REHEARSAL COMMAND...]")
 def command(improve: bool, no_wait: bool, as_json: bool, rehearsal: tuple[str, ...]) -> None:
-    """Have the daemon check the placement now, and search if it misses a deadline.
+    """Have the daemon check the placement now, and search if need be.
 
     A rehearsal command makes the load to tune for. It starts two seconds before the search and is
     ended with it. The exit status is 0 if the outcome is `met` or `best`.
