@@ -68,7 +68,8 @@ class Stream:
 
     def __init__(self, goal: Goal, now_s: float) -> None:
         self._goal = goal
-        self._from_s = self._heard_s = now_s
+        self._from_s: float | None = None
+        self._heard_s = now_s
         self._gap_s = 0.0
         self._older, self._newer = Tally(goal), Tally(goal)
         self._newer_from_s = now_s
@@ -78,6 +79,8 @@ class Stream:
         self._alarm, self._alarm_s = "", -math.inf
 
     def add(self, batch: Batch, now_s: float) -> None:
+        if self._from_s is None:  # However long a move took, the first batch after it is from before it.
+            self._from_s = now_s
         if now_s - self._from_s <= WARM_UP_S:
             self.latest_misses = count_above(batch, self._goal.limit_us)
             return
