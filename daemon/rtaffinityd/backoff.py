@@ -16,6 +16,7 @@ class _Failure:
     scenario: Scenario | None
     delay_s: float
     until_s: float
+    is_first: bool
 
 
 class Backoff:
@@ -36,8 +37,14 @@ class Backoff:
         earlier = self._find(scenario)
         delay_s = min(max(first_delay_s, 2 * earlier.delay_s if earlier else 0), LONGEST_S)
         self._failures = deque((one for one in self._failures if one is not earlier), _SCENARIOS_KEPT)
-        self._failures.append(_Failure(scenario, delay_s, now_s + delay_s))
+        self._failures.append(_Failure(scenario, delay_s, now_s + delay_s, is_first=not earlier))
         return delay_s
+
+    def excuse(self, changed_s: float) -> None:
+        """A search that failed after a change of load that it had not yet heard of gets one more chance."""
+        for failure in self._failures:
+            if failure.is_first and failure.until_s - failure.delay_s >= changed_s:
+                failure.until_s = 0.0
 
     def succeed(self, scenario: Scenario) -> None:
         over = (self._find(scenario), self._find(None))

@@ -131,6 +131,8 @@ class Supervisor:
         self._site.note(Decision(upset.cause, upset.text))
         self._not_before_s, self._must_review, self._recalled = 0.0, True, []
         self._is_suspect = upset.cause is Cause.LOAD and self.vigil.is_suspect() and not self.progress.window
+        if upset.cause is Cause.LOAD:
+            self._backoff.excuse(self.vigil.now_s - self._site.phases.detector.age_s - 1)
         if self._site.phases.outlook:  # Each phase can now be searched alone, so no window need span them.
             self.progress.load_upsets = 0
         # A trial's own window judges it, and may well outlast a change that the trial caused.
