@@ -5,7 +5,8 @@ import socket
 import time
 from contextlib import suppress
 
-from systemd import daemon
+from systemd.daemon import listen_fds
+from systemd.daemon import notify as sd_notify
 
 _STEP_TIMEOUT_USEC = 30_000_000  # As the unit's WatchdogSec=, so a hang within a move is found as soon.
 _WORKING_EVERY_S = 1.0
@@ -13,12 +14,12 @@ _WORKING_EVERY_S = 1.0
 
 def notify(message: str) -> None:
     with suppress(OSError):  # A NOTIFY_SOCKET that nobody listens on must not break into a move.
-        daemon.notify(message)
+        sd_notify(message)
 
 
 def inherited_socket() -> socket.socket | None:
     """The operator socket, if systemd listens on our behalf."""
-    descriptors = daemon.listen_fds()
+    descriptors = listen_fds()
     return socket.socket(fileno=descriptors[0]) if descriptors else None
 
 
