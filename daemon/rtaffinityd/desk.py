@@ -15,7 +15,7 @@ from rtaffinity.tuning.job import Job
 from rtaffinity.tuning.plant import Decision, Tick
 from rtaffinityd.real_site import RealSite
 from rtaffinityd.status import Status, TaskStatus, read_status, read_tasks
-from rtaffinityd.supervisor import Supervisor
+from rtaffinityd.supervisor import State, Supervisor
 
 
 class Desk:
@@ -36,6 +36,13 @@ class Desk:
     def searches(self) -> int:
         """Since the start. A check that needed no trial is none."""
         return self._searches_before + self.site.searches
+
+    @property
+    def interval_s(self) -> float:
+        """How soon the next tick is due. A switch ahead of a phase needs the usual pace."""
+        site, (state, _) = self.site, self.supervisor.state
+        is_busy = state in (State.CHECKING, State.SEARCHING) or site.is_trying or site.phases.outlook
+        return site.interval_s if is_busy else site.sources.resting_interval_s
 
     def tick(self) -> Tick:
         try:

@@ -21,6 +21,7 @@ from rtaffinity.model.members import Members
 SOCKET_NAME = "latency.sock"
 _TRACED = (Source.WAKEUP, Source.RESPONSE)
 _SILENT_AFTER_S = 2.0
+_RESTING_INTERVAL_S, _AMPLE_ROOM_S = 0.25, 1.0
 
 
 class Sources:
@@ -68,6 +69,14 @@ class Sources:
         if any(test.parsing for test in self._tests.values()):
             return 0.0
         return self._reported.interval_s if self._reported else INTERVAL_S
+
+    @property
+    def resting_interval_s(self) -> float:
+        """The same when no decision is pressing. Half of what a read costs is fixed, and rings can wait."""
+        can_wait = (
+            self._tracer and not (self._reported or self._tests) and self._tracer.room_s > _AMPLE_ROOM_S
+        )
+        return _RESTING_INTERVAL_S if can_wait else self.interval_s
 
     @property
     def rejected(self) -> int:

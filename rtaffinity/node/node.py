@@ -1,5 +1,6 @@
 """The `Plant` of a real machine."""
 
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager
@@ -29,6 +30,8 @@ from rtaffinity.tuning.plant import Cause, Decision, Interrupted, LoadSample, Ti
 
 CEILING_INTERVAL_S = 0.02
 _REMARKS_KEPT = 1000
+# Looking for rivals reads every placed thread's mask. At rest, thousands of them are read less often.
+_RIVALS_CPU_SHARE, _RIVALS_LONGEST_PAUSE_S = 0.003, 4.0
 _CROWDED = 0.8  # The share of a CPU in unmanaged real-time threads, above which we might starve there.
 
 
@@ -85,6 +88,7 @@ class Node:
         self._advisor: ChildAdvisor | None = None
         self._is_trying = False
         self._said: set[str] = set()
+        self._rivals_due_s = 0.0
         self._real_time: set[str] = set()
         self._critical = [t.name for t in config.tasks if t.role is Role.CRITICAL and t.kind is Kind.THREADS]
         require_cpus(config, ground.watcher.host)
@@ -138,7 +142,12 @@ class Node:
             return tick
         self.warn_once(self.view.remarks())
         self._step_aside()
-        return replace(tick, upsets=[*tick.upsets, *self._look_for_rivals()])
+        if not (self._is_trying or tick.upsets or self.drift or tick.now_s >= self._rivals_due_s):
+            return tick
+        started_s, rivals = time.thread_time(), self._look_for_rivals()
+        pause_s = (time.thread_time() - started_s) / _RIVALS_CPU_SHARE
+        self._rivals_due_s = tick.now_s + min(pause_s, _RIVALS_LONGEST_PAUSE_S)
+        return replace(tick, upsets=[*tick.upsets, *rivals])
 
     def reapply(self) -> None:
         self._aside.widen()

@@ -57,6 +57,9 @@ class Recorder:
         self._ranges: list[range] = []
         self._early: _Table = np.empty((4, 0), np.int64)
         self._clock_offsets = [0]
+        self._read_at, self._most_bytes_a_share = time.monotonic_ns(), 0
+        self.room_s = 0.0
+        """How long the smallest ring would last at the busiest one's rate; 0 until events show a rate."""
         self._lost = False
         if _PID_NAMESPACE.exists() and _PID_NAMESPACE.stat().st_ino != _HOST_PID_NAMESPACE:
             raise Error(
@@ -109,6 +112,9 @@ class Recorder:
                 self._shares[cpu] = min(4 * self._shares[cpu], self._largest_share)
                 with suppress(OSError):  # The smaller rings stay, and an overflow is reported.
                     self._open(cpu)
+        span_s, busiest = (now - self._read_at) / _SECOND, self._most_bytes_a_share
+        self.room_s = span_s * min(self._shares.values()) / busiest if busiest and not self._lost else 0.0
+        self._read_at, self._most_bytes_a_share = now, 0
         table = np.concatenate([self._early, *self._decode()], axis=1)
         if self._lost:
             self._lost, self._early = False, table[:, :0]
@@ -173,6 +179,8 @@ class Recorder:
                     self._records[index].append(records)
                     self._record_sizes[index] = ring.record_size
                     crowded |= len(records) > ring.size // 3
+                    share = len(records) // _RING_SHARES[index]
+                    self._most_bytes_a_share = max(self._most_bytes_a_share, share)
             except Overflow:
                 self._lost = crowded = True
         return crowded

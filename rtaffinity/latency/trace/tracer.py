@@ -87,6 +87,11 @@ class Tracer:
         self._changed = False
         self._broken: dict[str, str] = {}
 
+    @property
+    def room_s(self) -> float:
+        """How long it could go unread before it would lose events."""
+        return self._recorder.room_s
+
     def follow(self, members: Mapping[str, Members]) -> None:
         for name, task in self._tasks.items():
             # Not `==`: that overlooks a thread's change of policy.
