@@ -1,5 +1,6 @@
 """The daemon's one loop: ticks when they are due, and operators in between."""
 
+import gc
 import select
 import selectors
 import signal
@@ -34,6 +35,7 @@ class Service:
             signal.signal(number, self._on_signal)
 
     def run(self) -> None:
+        gc.freeze()  # The modules stay for good. Without them a full collection is short.
         try:
             self._serve()
         except Error as error:
@@ -74,7 +76,7 @@ class Service:
             now_s = time.monotonic()
             if now_s >= tick_due_s or any(descriptor in ready for descriptor in urgent):
                 self._tick()
-                tick_due_s = now_s + self._desk.site.interval_s
+                tick_due_s = now_s + self._desk.interval_s
             if now_s >= flush_due_s:
                 flush_due_s = now_s + FLUSH_EVERY_S
                 self._ground.memory.flush()
@@ -102,6 +104,8 @@ class Service:
             refusal = Error(f"the old configuration stays: {cause.message}", cause.remedy)
             self._history.note(Decision("error", str(refusal)))
             raise refusal from error
+        finally:
+            gc.collect()  # One of the two configurations is now garbage with cycles, and holds buffers.
         if failures := [*filter(None, (self._exporter.reconfigure(), self._operators.reconfigure()))]:
             for failure in failures:
                 self._history.note(Decision("error", failure))
