@@ -25,6 +25,8 @@ def parse_cpu_list(text: str) -> frozenset[int]:
 def parse_cpu_mask(text: str) -> frozenset[int]:
     """Read `00000008,00000000`: hexadecimal, in groups of 32 bits with the highest first."""
     bits = int("".join(group.zfill(8) for group in text.strip().split(",")), 16)
+    if bits >> MAX_CPUS:
+        raise ValueError(f"{text[:40]!r} is not a mask of CPUs below {MAX_CPUS}")
     return frozenset(cpu for cpu in range(bits.bit_length()) if bits >> cpu & 1)
 
 

@@ -17,7 +17,7 @@ class Histogram:
         self._largest_us = np.zeros(_BEYOND + 1)
 
     def add(self, latency_us: NDArray[np.float64], counts: NDArray[np.int64] | None = None) -> None:
-        steps = np.log(np.maximum(latency_us, _LOWEST_US) / _LOWEST_US) / _STEP
+        steps = np.log(np.minimum(np.maximum(latency_us, _LOWEST_US), 2 * _HIGHEST_US) / _LOWEST_US) / _STEP
         buckets = np.minimum(steps, _BEYOND).astype(np.intp)
         np.add.at(self._counts, buckets, 1 if counts is None else counts)
         np.maximum.at(self._largest_us, buckets, latency_us)

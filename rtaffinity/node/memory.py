@@ -5,6 +5,7 @@ The first is the truth while it exists, so a read-only or full state directory l
 """
 
 import json
+import math
 import os
 from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
@@ -34,7 +35,10 @@ class Miss:
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Miss":
-        return cls({key: float(rate) for key, rate in data["load"].items()}, bool(data["is_hidden"]))
+        load = {key: float(rate) for key, rate in data["load"].items()}
+        if not all(map(math.isfinite, load.values())):
+            raise ValueError("a rate of its load is not finite")
+        return cls(load, bool(data["is_hidden"]))
 
 
 @dataclass(frozen=True)

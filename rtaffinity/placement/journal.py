@@ -41,13 +41,14 @@ class Journal:
         self._on_disk: bytes | None = None
 
     def load(self) -> Loaded:
-        damaged = False
+        damaged, stale = False, None
         for path in (self.path, self._spare):
             try:
                 head, _, body = path.read_bytes().partition(b"\n")
                 header = json.loads(head)
                 if header["boot_id"] != self._boot_id:
-                    return Loaded(Record(), f"dropped the undo record {path}: it is from an earlier boot")
+                    stale = stale or path  # Or its header is damaged, which only the other copy can show.
+                    continue
                 if header["version"] > VERSION:
                     raise Error(
                         f"the undo record {path} has format {header['version']}, from a newer rtaffinity",
@@ -55,7 +56,7 @@ class Journal:
                     )
                 if header["crc32"] == zlib.crc32(body):
                     remark = f"the undo record {self.path} is damaged, so its spare copy was used"
-                    return Loaded(_decode(json.loads(body)), remark if damaged else None)
+                    return Loaded(_decode(json.loads(body)), remark if damaged or stale else None)
             except FileNotFoundError:
                 continue
             except OSError as error:
@@ -63,6 +64,8 @@ class Journal:
             except (ValueError, LookupError, TypeError, RecursionError):
                 pass
             damaged = True
+        if stale:
+            return Loaded(Record(), f"dropped the undo record {stale}: it is from an earlier boot")
         remark = f"the undo record {self.path} and its spare copy are damaged"
         return Loaded(Record(), remark if damaged else None, lost=damaged)
 

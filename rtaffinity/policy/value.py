@@ -42,4 +42,8 @@ class Policy:
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Policy":
         known = {item.name: data[item.name] for item in fields(cls) if item.name in data}
-        return cls(tuple(known.pop("clauses")), **known)
+        policy = cls(tuple(known.pop("clauses")), **known)
+        texts = (*policy.clauses, policy.sentence, *policy.variables.values())
+        if not all(isinstance(text, str) for text in texts) or not 0 <= (policy.precision or 0) <= 1:
+            raise ValueError("its policy is malformed")
+        return policy

@@ -13,7 +13,7 @@ MAX_NUMBER = 64  # For an arity or a bound on a clause.
 _REFUSED = {"enable_recursion": "recursion", "enable_pi": "predicate invention"}
 _ARITIES = {"head_pred": 2, "body_pred": 2, "type": 2, "direction": 2, "max_vars": 1, "max_body": 1}
 _ARITIES |= {"max_clauses": 1, "non_datalog": 0, "allow_singletons": 0}
-_COMMENT = re.compile(r"%\*.*?\*%|%[^\n]*|/\*.*?\*/", re.DOTALL)
+_COMMENT = re.compile(r"%\*.*?(?:\*%|\Z)|%[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _SINGLETON_COMMA = re.compile(r",(?=\s*\))")
 _ONE_OF_A_TYPE = re.compile(
     r":-\s*clause\((\w+)\)\s*,\s*#count\s*\{\s*(\w+)\s*:\s*var_type\(\1,\s*\2,\s*(\w+)\)\s*\}\s*!=\s*1\s*\."
@@ -22,7 +22,13 @@ _CONSTRAINT = re.compile(r"(?:\A|\.)\s*(:-)")
 
 
 def read_bias(prolog: Session, path: Path, notes: list[str]) -> Language:
-    text = _COMMENT.sub(_blank, read_source(path))
+    def blank_comment(comment: re.Match[str]) -> str:
+        if comment[0].startswith(("%*", "/*")) and not comment[0][2:].endswith(("*%", "*/")):
+            line = comment.string.count("\n", 0, comment.start()) + 1
+            raise InputError(f"{path}:{line}:1: the comment that {comment[0][:2]} opens is never closed")
+        return _blank(comment)
+
+    text = _COMMENT.sub(blank_comment, read_source(path))
     single_types = frozenset(match[3] for match in _ONE_OF_A_TYPE.finditer(text))
     text = _SINGLETON_COMMA.sub(" ", _ONE_OF_A_TYPE.sub(_blank, text))
     if constraint := _CONSTRAINT.search(text):

@@ -230,8 +230,9 @@ def test_with_no_record_left_our_cpusets_are_still_removed(spawn, run_dir, cpuse
 
 
 def change_header(run_dir, **changes):
-    head, body = (run_dir / "undo.json").read_text().splitlines(keepends=True)
-    (run_dir / "undo.json").write_text(json.dumps(json.loads(head) | changes) + "\n" + body)
+    for path in run_dir.glob("undo*.json"):
+        head, body = path.read_text().splitlines(keepends=True)
+        path.write_text(json.dumps(json.loads(head) | changes) + "\n" + body)
 
 
 def test_a_record_from_another_boot_moves_nothing(scene, run_dir):
