@@ -5,6 +5,7 @@ The control file is JSON, and is read anew ten times a second:
   slow_us   what it reports otherwise (900)
   silent    a mask under which it reports nothing
   busy      the share of a CPU that it burns, which is how it shows a change of load
+  batch     samples for each wake-up, 10 or 100; the latter costs little even under emulation
 It uses the bare datagram protocol and the standard library only, so that it also runs in the guest.
 """
 
@@ -27,14 +28,15 @@ def main(task, control_file):
         if sent % 100 == 0:
             with contextlib.suppress(OSError, ValueError):
                 control = json.loads(Path(control_file).read_text())
+        batch = control.get("batch", 10)
         mask = sorted(os.sched_getaffinity(0))
         latency_us = 50 if control.get("cpus", mask) == mask else control.get("slow_us", 900)
         if mask != control.get("silent"):
             with contextlib.suppress(OSError):
                 lines = (f"{task} {latency_us + step}\n" for step in range(10))
-                sender.sendto("".join(lines).encode(), address)
-        sent += 10
-        until = time.process_time() + control.get("busy", 0) / 100
+                sender.sendto("".join(lines).encode() * (batch // 10), address)
+        sent += batch
+        until = time.process_time() + control.get("busy", 0) * batch / 1000
         while time.process_time() < until:
             pass
         start = max(start, now - sent / 1000 - 0.1)  # After a stall, do not send a flood to catch up.

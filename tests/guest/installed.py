@@ -96,7 +96,7 @@ class Reporter(Unit):
         super().__init__(name, f"/usr/bin/python3 -IS {REPORTER} {name} {self._control}")
 
     def behave(self, **behaviour):
-        self._control.write_text(json.dumps(behaviour))
+        self._control.write_text(json.dumps({"batch": 100, **behaviour}))
 
 
 class Bystanders:

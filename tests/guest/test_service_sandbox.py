@@ -158,6 +158,7 @@ def test_with_no_configuration_it_says_what_to_run_and_does_not_loop(cleanup):
     DEFAULT_CONFIG.unlink(missing_ok=True)
     sh("systemctl start rtaffinityd.socket")
     assert "systemctl status rtaffinityd" in sh("! rtaffinity status 2>&1")
+    until(lambda: show("ActiveState") == "failed")
     started = show("InvocationID")
     time.sleep(5)
     assert (show("ActiveState"), show("InvocationID")) == ("failed", started)
