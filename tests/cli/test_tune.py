@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -42,7 +43,7 @@ def test_finds_the_one_good_placement_and_release_undoes_it(cli, scene):
     assert result["latency_us"] == {"control": 59, "drive": 59}
     assert result["baseline_us"] == {"control": 909, "drive": 909}
     assert 1 <= result["trials"] <= 4
-    assert result["policy"][0].startswith("assign(Control, ")
+    assert re.match(r"assign\(_?Control, _?Drive\) :- ", result["policy"][0])
     assert (scene.mask("control"), scene.mask("drive")) == ([second], [first])
     assert scene.kernel_state()["control"][1] != before["control"][1]
 
