@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from itertools import count, product
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,7 +55,7 @@ class Soak:
     def __init__(self, cleanup: ExitStack, seed: int) -> None:
         self.scene, self._port, self._random = open_scene(cleanup), free_port(), random.Random(seed)
         self._good_cpus = {load: [self._random.choice(self.scene.cpus)] for load in LOADS}
-        self._load, self._deadlines_us = LOADS[0], count(250)
+        self._load = LOADS[0]
         self._held: list[socket.socket] = []
         self.events = Counter[str]()
         self._heard_s = 0.0
@@ -128,8 +128,9 @@ class Soak:
             task: {"match": {"cmdline": f"* {self._control_file(task)}"}} for task in ("loop", *WORKERS)
         }
         tasks["loop"] |= {"deadline": "1s", "percentile": 90, "latency": "wakeup"}
-        tasks["control"] = {"deadline": f"{next(self._deadlines_us) % 500 + 100}us"}
-        self.scene.configure(tasks, mode="tune", metrics=self._port)
+        tasks["control"] = {"deadline": "250us"}
+        trials = {"budget": self._random.randint(20, 40)}
+        self.scene.configure(tasks, mode="tune", metrics=self._port, trials=trials)
 
     def _set_load(self) -> None:
         self.scene.control("control", cpus=self._good_cpus[self._load])
