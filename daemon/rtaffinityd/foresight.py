@@ -1,35 +1,23 @@
 """Switches to the next phase's placement as that phase begins, where the one in force is known to miss."""
 
 import math
-from collections import Counter, deque
+from collections import deque
 from dataclasses import dataclass, replace
-from itertools import pairwise, takewhile
-from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from rtaffinity.errors import Error
-from rtaffinity.model.problem import Placement
 from rtaffinity.model.tally import count_above
 from rtaffinity.node.memory import Held
-from rtaffinity.phases.timing import CUE_MISSES, best_offset_s, reaction_s
+from rtaffinity.phases.timing import CUE_MISSES, TICK_S, best_offset_s, reaction_s
 from rtaffinity.phases.tracker import SHOWN_WITHIN_S, Outlook, Phase
 from rtaffinity.tuning.job import Job
 from rtaffinity.tuning.plant import Cause, Decision, Interrupted, Steps, Tick, wait_for
 from rtaffinity.tuning.window import SHORTEST_S, WARM_UP_S
+from rtaffinityd.ledger import Entry, Ledger
 from rtaffinityd.site import Site
 
-_LOG_TICKS = 300
-_BLUR_S = 0.2  # Misses this near a change may belong to either phase.
-_AROUND_S = 5.0
-_RATES_KEPT = 256
 _EDGES_KEPT = 5
 _GATE_RETRY_S = 0.5
-
-
-class _Moment(NamedTuple):
-    time_s: float
-    misses: int
-    held: Held | None
-    """What was in force; None under a search's trial."""
 
 
 @dataclass
@@ -51,24 +39,18 @@ class _Plan:
 class Foresight:
     def __init__(self, site: Site, job: Job) -> None:
         self._site, self._job = site, job
-        self._log: deque[_Moment] = deque(maxlen=_LOG_TICKS)
+        self._ledger = Ledger()
         self._ahead: Held | None = None
-        self._rates: dict[tuple[Phase, object], float] = {}
-        """Misses a second, by phase and placement."""
-        self._edges_s: dict[Phase, deque[float]] = {}
+        self._edges_s: WeakKeyDictionary[Phase, deque[float]] = WeakKeyDictionary()
         """How much later than predicted a phase ended, where misses showed it."""
-        self._booked: Phase | None = None
         self._plan: _Plan | None = None
         self._gate_s = 0.0
 
     def add(self, tick: Tick, misses: int) -> None:
-        site, track = self._site, self._site.phases.track
-        self._log.append(_Moment(tick.now_s, misses, self._ahead if site.is_trying else site.held))
-        if track and track.label is not self._booked:
-            if self._booked:
-                self._book(self._booked, track.start_s - _AROUND_S, track.start_s - _BLUR_S)
-            self._book(track.label, track.start_s + _BLUR_S, tick.now_s)
-            self._booked = track.label
+        site = self._site
+        self._ledger.add(
+            Entry(tick.now_s, misses, self._ahead if site.is_trying else site.held), site.phases.track
+        )
 
     def is_turning(self, now_s: float) -> bool:
         """Whether the phase ends too soon for anything to be measured in it."""
@@ -92,17 +74,17 @@ class Foresight:
 
     def switch(self) -> Steps[bool]:
         """Whether it stays. It is a trial until the phase shows, so a pause or a crash undoes it."""
-        site, plan, asked_s = self._site, self._plan, self._log[-1].time_s
+        site, plan, asked_s = self._site, self._plan, self._latest.time_s
         assert plan and plan.target
         target, number = plan.target, plan.outlook.following.number
         was_cued = self._is_cued(plan, asked_s)
+        first_miss_s = self._recent_misses(plan, asked_s)[-1].time_s - TICK_S if was_cued else None
         forbidden = yield from wait_for(site.gate())
-        self._gate_s = self._log[-1].time_s - asked_s
+        self._gate_s = self._latest.time_s - asked_s
         if forbidden:
-            plan.not_before_s = self._log[-1].time_s + _GATE_RETRY_S
+            plan.not_before_s = self._latest.time_s + _GATE_RETRY_S
             return False
         plan.offset_s, plan.cues_left = None, plan.cues_left - was_cued
-        first_miss_s = self._recent_misses(plan, asked_s)[0] if was_cued else None
         try:
             site.apply(target.placement)
             self._ahead = target
@@ -115,7 +97,7 @@ class Foresight:
             self._ahead = None
             site.revert()
         if doubt:
-            plan.not_before_s = self._log[-1].time_s + WARM_UP_S
+            plan.not_before_s = self._latest.time_s + WARM_UP_S
             site.note(Decision("phase", f"the switch for phase {number} is undone: {doubt}"))
             return False
         if edge_s := first_miss_s or last_miss_s:
@@ -127,7 +109,7 @@ class Foresight:
 
     def _await_phase(self, plan: _Plan) -> Steps[tuple[str | None, float | None]]:
         """Why the switch cannot stay, if so, and when it last missed."""
-        outlook, limits, start_s = plan.outlook, self._job.limits, self._log[-1].time_s
+        outlook, limits, start_s = plan.outlook, self._job.limits, self._latest.time_s
         until_s = max(outlook.overdue_s, start_s + SHOWN_WITHIN_S)
         bearable = 2 * max(plan.late_per_s * reaction_s(plan.late_per_s), CUE_MISSES)
         bearable = min(bearable, math.inf if limits.miss_budget is None else limits.miss_budget)
@@ -141,10 +123,10 @@ class Foresight:
             if tick.now_s > until_s:
                 plan.cues_left = 0
                 return "it has not come", None
-            if self._log[-1].misses >= CUE_MISSES:
-                last_miss_s = tick.now_s - _BLUR_S / 2
+            if self._latest.misses >= CUE_MISSES:
+                last_miss_s = tick.now_s - TICK_S
             if tick.now_s > start_s + WARM_UP_S:  # Until then, samples from before the move may arrive.
-                misses += self._log[-1].misses
+                misses += self._latest.misses
                 if misses > bearable + 2 * plan.now_per_s * (tick.now_s - start_s):
                     return f"it missed {misses} deadlines before the phase came", None
                 if any(count_above(batch, limits.ceiling_us) for batch in tick.batches.values()):
@@ -155,15 +137,15 @@ class Foresight:
     def _make_plan(self, outlook: Outlook) -> _Plan:
         origin, following = self._site.held, outlook.following
         plan = _Plan(outlook, origin)
-        plan.late_per_s = self._rate(following, origin, 0.0)
+        plan.late_per_s = self._ledger.misses_per_s(following, origin)
         if not plan.late_per_s or not (target := self._recall(following)):
             return plan
         # Also where it is the placement in force.
-        if 2 * self._rate(following, target, 0.0) > plan.late_per_s:
+        if 2 * self._ledger.misses_per_s(following, target) > plan.late_per_s:
             return plan
-        plan.target, plan.now_per_s = target, self._rate(outlook.phase, origin, 0.0)
+        plan.target, plan.now_per_s = target, self._ledger.misses_per_s(outlook.phase, origin)
         if outlook.is_punctual:
-            early_per_s = self._rate(outlook.phase, target, plan.late_per_s) - plan.now_per_s
+            early_per_s = self._ledger.misses_per_s(outlook.phase, target, plan.late_per_s) - plan.now_per_s
             errors_s = self._edges_s.get(outlook.phase, outlook.errors_s)
             plan.offset_s = best_offset_s(errors_s, max(early_per_s, 0.0), plan.late_per_s)
         return plan
@@ -181,7 +163,7 @@ class Foresight:
     def _is_time(self, plan: _Plan, now_s: float) -> bool:
         if plan.offset_s is None:
             return False
-        half_tick_s = (now_s - self._log[-2].time_s) / 2
+        half_tick_s = (now_s - self._ledger.entries[-2].time_s) / 2
         return now_s + half_tick_s + self._gate_s >= plan.outlook.end_s + plan.offset_s
 
     def _is_cued(self, plan: _Plan, now_s: float) -> bool:
@@ -189,35 +171,11 @@ class Foresight:
         if not plan.cues_left or now_s < plan.outlook.end_s - 2 * plan.outlook.spread_s:
             return False
         usual = (3 * plan.now_per_s + plan.late_per_s / 5) * reaction_s(plan.late_per_s)
-        return self._recent_misses(plan, now_s)[1] >= max(CUE_MISSES, usual)
+        return sum(entry.misses for entry in self._recent_misses(plan, now_s)) >= max(CUE_MISSES, usual)
 
-    def _recent_misses(self, plan: _Plan, now_s: float) -> tuple[float, int]:
-        """When they began, and how many they are."""
-        from_s = max(now_s - 2 * reaction_s(plan.late_per_s), plan.not_before_s)
-        missing = [at for at in takewhile(lambda at: at.time_s > from_s, reversed(self._log)) if at.misses]
-        return missing[-1].time_s - _BLUR_S / 2 if missing else now_s, sum(at.misses for at in missing)
+    def _recent_misses(self, plan: _Plan, now_s: float) -> list[Entry]:
+        return self._ledger.missed_since(max(now_s - 2 * reaction_s(plan.late_per_s), plan.not_before_s))
 
-    def _rate(self, phase: Phase, held: Held | None, default: float) -> float:
-        return self._rates.get((phase, held and _key(held.placement)), default)
-
-    def _book(self, phase: Phase, from_s: float, until_s: float) -> None:
-        seconds: dict[object, float] = {}
-        misses: Counter[object] = Counter()
-        for before, at in pairwise(self._log):
-            if at.held and at.held is before.held and from_s <= before.time_s and at.time_s <= until_s:
-                key = _key(at.held.placement)
-                seconds[key] = seconds.get(key, 0.0) + at.time_s - before.time_s
-                misses[key] += at.misses
-        for key, span_s in seconds.items():
-            # A moment without misses does not clear a placement, nor do one or two condemn it.
-            if misses[key] >= CUE_MISSES or span_s > SHOWN_WITHIN_S:
-                self._rates.pop((phase, key), None)
-                self._rates[phase, key] = misses[key] / span_s if misses[key] >= CUE_MISSES else 0.0
-        while len(self._rates) > _RATES_KEPT:
-            phase, _ = oldest = next(iter(self._rates))
-            del self._rates[oldest]
-            self._edges_s.pop(phase, None)
-
-
-def _key(placement: Placement) -> object:
-    return frozenset(placement.items())
+    @property
+    def _latest(self) -> Entry:
+        return self._ledger.entries[-1]

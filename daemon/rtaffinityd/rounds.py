@@ -65,7 +65,7 @@ class Round:
     progress: Progress
     stage: _Stage
     steps: Steps[Result]
-    present: frozenset[str]
+    setting: object
     left_s: float
     """When it last had a tick."""
     lag_s: float = 0.0
@@ -98,7 +98,7 @@ class Rounds:
         }
         stage, progress = _Stage(self._site), self._progress.setdefault(phase, Progress())
         steps = search(cast(Plant, stage), self._job, progress, need.improve, need.must_move)
-        return Round(phase, need, scenario, progress, stage, steps, self._site.present(), now_s)
+        return Round(phase, need, scenario, progress, stage, steps, self._setting, now_s)
 
     def due(self) -> Round | None:
         return self.waiting.get(self._phase) if self._phase else None
@@ -108,12 +108,12 @@ class Rounds:
         if not self.waiting:
             return None
         is_void = any(upset.cause not in (Cause.LOAD, Cause.TASKS) for upset in tick.upsets)
-        # Tasks may come and go with their phase, so they are compared only when that phase is back.
+        # Tasks and placements may come and go with phases, so they are compared when its own is back.
         dropped = self._drop(
             lambda old: (
                 is_void
                 or tick.now_s > old.left_s + LONGEST_WAIT_S
-                or (old.phase is self._phase and old.present != self._site.present())
+                or (old.phase is self._phase and old.setting != self._setting)
             )
         )
         return next((old.need for old in dropped if old.need.is_asked), None)
@@ -191,6 +191,11 @@ class Rounds:
         """The present one, if it is regular. A system test cannot be cut into parts."""
         outlook = self._site.phases.outlook
         return outlook.phase if outlook and not self._job.tested else None
+
+    @property
+    def _setting(self) -> object:
+        """What a search's baseline was measured with."""
+        return self._site.present(), self._site.held and self._site.held.placement
 
     def _drop(self, is_void: Callable[[Round], bool]) -> list[Round]:
         dropped = list(filter(is_void, self.waiting.values()))

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from statistics import NormalDist, fmean, stdev
 
 CUE_MISSES = 3
-_TICK_S = 0.1
+TICK_S = 0.1
 _WORTHWHILE = 0.8  # Of the misses of waiting, which never needs to be undone.
 
 
 def reaction_s(late_per_s: float) -> float:
     """How long the first misses of a phase take to show that it has come."""
-    return _TICK_S + max(_TICK_S / 2, CUE_MISSES / late_per_s)
+    return TICK_S + max(TICK_S / 2, CUE_MISSES / late_per_s)
 
 
 def best_offset_s(errors_s: Sequence[float], early_per_s: float, late_per_s: float) -> float | None:
@@ -20,7 +20,7 @@ def best_offset_s(errors_s: Sequence[float], early_per_s: float, late_per_s: flo
     None says that it is better to wait for the first misses.
     """
     # A few errors understate their own spread.
-    deviation_s = max(stdev(errors_s) * (1 + 1 / len(errors_s)), _TICK_S / 4)
+    deviation_s = max(stdev(errors_s) * (1 + 1 / len(errors_s)), TICK_S / 4)
     ends_s = NormalDist(fmean(errors_s), deviation_s).quantiles(40)
     wait_s = reaction_s(late_per_s)
 
@@ -30,5 +30,5 @@ def best_offset_s(errors_s: Sequence[float], early_per_s: float, late_per_s: flo
             for end_s in ends_s
         )
 
-    best_s = min([ends_s[0] - 2 * _TICK_S, *ends_s], key=misses)  # Where it costs nothing, with a margin.
+    best_s = min([ends_s[0] - 2 * TICK_S, *ends_s], key=misses)  # Where it costs nothing, with a margin.
     return best_s if misses(best_s) < _WORTHWHILE * late_per_s * wait_s else None

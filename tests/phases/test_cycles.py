@@ -11,7 +11,7 @@ from tests.phases.cycles import BEST, FLOOD, HEAVY, LIGHT, CyclingSite
 from tests.tuning.simulated import BAD, GOOD, Behaviour
 
 CYCLE = [12.3, 11.6]
-LEARNT = 12
+LEARNT = 16
 
 
 def learnt(then=CYCLE * 4):
@@ -121,6 +121,19 @@ def test_an_upset_during_a_glance_is_survived():
     site.upsets.append(Upset(Cause.HOST, "interrupts moved"))
     site.live(20)
     assert site.held.assignment["control"] == BEST[HEAVY][0]
+
+
+def test_a_search_that_a_change_of_load_spoilt_is_not_backed_off_from():
+    site = CyclingSite([300], loads=(LIGHT,), window_s=4)
+    site.live(20)
+    site.behave = lambda cpus: GOOD if cpus == BEST[HEAVY] and site.load == LIGHT else BAD
+    site.live(60, until=lambda: site.in_force == BEST[HEAVY])
+    site.ends_s, site.loads = [site.now_s + 0.5, site.now_s + 20, 1000], [LIGHT, HEAVY, LIGHT, LIGHT]
+
+    site.live(45)
+
+    assert site.events("result")[1].numbers["outcome"] == "unmet"
+    assert (site.in_force, site.held.met) == (BEST[HEAVY], True)
 
 
 def test_a_late_phase_is_still_met_at_its_first_misses():
