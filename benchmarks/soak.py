@@ -97,6 +97,8 @@ class Soak:
     def finish(self) -> Iterator[str]:
         """Gives everything back, and yields what is wrong."""
         self._count_decisions()
+        if unanswered := self.events["(unanswered)"]:
+            yield f"{unanswered} calls got no answer"
         if not self.events["result"]:
             yield "no search came to an end"
         eventually(
@@ -214,7 +216,11 @@ def run(soak: Soak, seconds: float, seed: int) -> list[Sample]:
         for act, every_s in acts.items():
             if now_s >= due_s[act]:
                 due_s[act] = now_s + every_s * chance.uniform(0.5, 1.5)
-                act()
+                try:
+                    act()
+                except (Error, OSError) as error:  # If the daemon has died, the next round says so.
+                    say(f"minute {now_s / 60:.1f}: {error!r}")
+                    soak.events["(unanswered)"] += 1
         time.sleep(0.1)
     return samples
 
