@@ -25,10 +25,12 @@ import psutil
 from benchmarks.follow import crowd
 from benchmarks.replies import scrape
 from benchmarks.rig import free_port, open_scene, start_daemon
-from rtaffinity import control
+from rtaffinity import control, paths
 from rtaffinity.cli.output import say, say_table
 from rtaffinity.model.problem import Role, Task
 from rtaffinity.model.trial import Trial
+from rtaffinity.node.memory import Held
+from rtaffinity.store import FILE_NAME, Store
 from rtaffinity.tasks.procfs import cpu_time_ns
 
 trees, searches, hosts = map(
@@ -124,9 +126,11 @@ def stored(scene: Any, size: Size, _: ExitStack) -> Iterator[Cost]:
     trials = [Trial(each, {"task0": 80.0 if each["task0"] % 2 else 200.0}) for each in assignments]
     problem, rule = hosts.problem(cores=size.cpus, tasks=tasks), "assign(Task0) :- off_intr_lp(Task0)."
     search = searches.searched(problem, trials, rule, assignments[0])
+    store = Store(paths.state_dir() / FILE_NAME, searches.fail)
     for number in range(size.scenarios):
         scenario = replace(search.scenario, load={"packets:eth0": 100 * 2.0**number})
-        searches.store(replace(search, scenario=scenario), held=number == size.scenarios - 1)
+        id = store.save(search := replace(search, scenario=scenario))
+    searches.hold(Held.of(replace(search, id=id)))
     for line in ("policy", "explain", "explain --list", "explain --diff 1 2", "report -o out.html", "export"):
         yield command(scene.folder, line)
 
