@@ -10,10 +10,10 @@ import numpy as np
 
 from benchmarks.search.events import event_world
 from benchmarks.search.worlds import SHAPES, Floats, World
+from rtaffinity.model.space import Space
 from rtaffinity.model.trial import Trial
 from rtaffinity.search.candidates import Candidates
 from rtaffinity.search.prior import KIND_ODDS, MECHANISMS, PRIOR, Prior
-from rtaffinity.search.space import Space
 from rtaffinity.search.surrogate import Surrogate
 from rtaffinity.search.views import Viewer
 

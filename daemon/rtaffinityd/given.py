@@ -2,7 +2,7 @@
 
 from rtaffinity.config.values import Mode
 from rtaffinity.errors import Error
-from rtaffinity.fleet.given import Given, OtherHardware
+from rtaffinity.node.given import Given, OtherHardware
 from rtaffinity.node.node import Node
 from rtaffinity.tasks.files import version_of
 from rtaffinity.tuning.plant import Cause, Decision, Upset

@@ -9,7 +9,7 @@ from rtaffinity.chains.genetic import end_times
 from rtaffinity.chains.graph import Edge, Floats, Graph, Indices
 from rtaffinity.chains.heft import heft
 from rtaffinity.model.problem import FULL_CAPACITY, Assignment, Cpu, Kind, Problem, Role, Task
-from rtaffinity.search.space import Rows, Space
+from rtaffinity.model.space import Rows, Space
 
 WAKE_US = 10.0
 """What it costs to wake a task on another thread of the same core and hand it a message."""

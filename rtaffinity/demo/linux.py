@@ -3,7 +3,7 @@
 import os
 import signal
 
-from rtaffinity.latency.libc import call
+from rtaffinity.libc import call
 
 _CLONE_NEWNS = 0x2_0000
 _MS_REC_PRIVATE = 0x4000 | 0x4_0000

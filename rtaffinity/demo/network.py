@@ -10,7 +10,7 @@ from pathlib import Path
 from pyroute2 import IPRoute
 
 from rtaffinity.demo.linux import mount_own_sysfs
-from rtaffinity.latency.libc import CLONE_NEWNET, call
+from rtaffinity.libc import CLONE_NEWNET, call
 
 INTERFACE = "demo0"
 _PEER = "demo1"

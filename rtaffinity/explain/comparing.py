@@ -11,10 +11,10 @@ from rtaffinity.explain.scenarios import Difference, differences
 from rtaffinity.explain.subject import Condition, Subject
 from rtaffinity.model.list_relations import Tally
 from rtaffinity.model.relations import Table
+from rtaffinity.model.space import Rows
 from rtaffinity.policy.evaluation import Evaluator
 from rtaffinity.policy.rules import Body, Literal, Term
 from rtaffinity.policy.wandering import satisfy, wander
-from rtaffinity.search.space import Rows
 
 WALKERS = 200
 STEPS = 45

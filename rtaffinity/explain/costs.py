@@ -11,10 +11,10 @@ from rtaffinity.explain.nearby import nearby
 from rtaffinity.explain.subject import Subject
 from rtaffinity.explain.trials import is_measured
 from rtaffinity.model.problem import Assignment
+from rtaffinity.model.space import Row
 from rtaffinity.policy.language import Language
 from rtaffinity.policy.rules import Body, Literal
 from rtaffinity.policy.wandering import satisfy
-from rtaffinity.search.space import Row
 
 MAX_OF_RULE = 24
 MAX_OTHERS = 5

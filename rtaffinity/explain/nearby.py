@@ -3,7 +3,7 @@
 import numpy as np
 
 from rtaffinity.model.problem import Role
-from rtaffinity.search.space import Row, Rows, Space
+from rtaffinity.model.space import Row, Rows, Space
 
 MAX_LEADS = 6
 RANDOM_STEPS = 400

@@ -8,13 +8,13 @@ from rtaffinity.errors import Error, InputError
 from rtaffinity.model.experience import Experience
 from rtaffinity.model.problem import Assignment, Placement, Problem
 from rtaffinity.model.relations import Relation
+from rtaffinity.model.space import Space
 from rtaffinity.model.trial import Trial
 from rtaffinity.policy.evaluation import Evaluator
 from rtaffinity.policy.outcomes import badness
 from rtaffinity.policy.rules import Body, Group, Literal, literal_text, terms_of, variables
 from rtaffinity.policy.words import phrase
 from rtaffinity.search import Search
-from rtaffinity.search.space import Space
 from rtaffinity.search.surrogate import Surrogate
 
 

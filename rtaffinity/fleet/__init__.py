@@ -1,1 +1,1 @@
-"""Policies that come from outside, and policies on their way out to other machines and tools."""
+"""Policies on their way out to other machines and tools."""

@@ -14,7 +14,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from rtaffinity.latency import perf
+from rtaffinity import perf
 from rtaffinity.load.sampler import LoadSampler
 from rtaffinity.model.load import Load, Usage
 from rtaffinity.model.members import Members, Thread

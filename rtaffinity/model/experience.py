@@ -3,15 +3,12 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 from rtaffinity.model.load import SAME_LOAD, Load
 from rtaffinity.model.load import distance as load_distance
+from rtaffinity.model.policy import Policy
 from rtaffinity.model.problem import Assignment, Kind, Problem, Role
 from rtaffinity.model.trial import Trial
-
-if TYPE_CHECKING:
-    from rtaffinity.policy import Policy
 
 Buckets = tuple[tuple[float, int], ...]
 """A latency histogram: microseconds and a count, in rising order."""
@@ -76,7 +73,7 @@ class Tail:
 class Experience:
     scenario: Scenario
     trials: tuple[Trial, ...] = ()
-    policy: "Policy | None" = None
+    policy: Policy | None = None
     assignment: Assignment | None = None
     """What the search ended on; None if it kept the placement that it found in force."""
     met: bool = False

@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from rtaffinity.errors import Error
-from rtaffinity.fleet.starting import first_assignments
 from rtaffinity.model.experience import Experience
 from rtaffinity.model.problem import Assignment
 from rtaffinity.model.trial import Trial
 from rtaffinity.node.advisor import Brief
+from rtaffinity.node.starting import first_assignments
 from rtaffinity.policy import check_policy
 from rtaffinity.prolog import read_knowledge
 from rtaffinity.search import Search

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rtaffinity.durable import write_durably
-from rtaffinity.fleet.imported import Imported
 from rtaffinity.model.experience import Experience
 from rtaffinity.model.load import Load
+from rtaffinity.model.policy import Policy
 from rtaffinity.model.problem import Assignment, Placement
-from rtaffinity.policy import Policy
+from rtaffinity.node.imported import Imported
 
 FORMAT = 1
 T = TypeVar("T")

@@ -11,7 +11,6 @@ from typing import Self
 
 from rtaffinity.config.values import Config, Mode
 from rtaffinity.errors import Error
-from rtaffinity.fleet.given import Given
 from rtaffinity.host.watcher import HostWatcher
 from rtaffinity.latency.sources import Sources
 from rtaffinity.model.experience import Experience, Scenario
@@ -20,6 +19,7 @@ from rtaffinity.model.problem import Assignment, Kind, Placement, Role, Task
 from rtaffinity.node.advisor import Brief, ChildAdvisor
 from rtaffinity.node.aside import Aside
 from rtaffinity.node.gate import Gate
+from rtaffinity.node.given import Given
 from rtaffinity.node.memory import Held, Memory
 from rtaffinity.node.problem import idle_problem, loaded_problem, require_cpus
 from rtaffinity.node.senses import Senses

@@ -11,9 +11,9 @@ from rtaffinity.host.host import Host
 from rtaffinity.load import Usage, demand
 from rtaffinity.model.members import Members
 from rtaffinity.model.problem import FULL_CAPACITY, Cpu, Kind, Problem, Role, Task
+from rtaffinity.model.space import Space
 from rtaffinity.node.view import View, present_cpus
 from rtaffinity.placement import Inspector
-from rtaffinity.search.space import Space
 
 _BUSIEST = 0.8  # The share of its CPUs that a task may need on average, which leaves room for its bursts.
 

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from rtaffinity.policy.value import Policy
+from rtaffinity.model.policy import Policy
 
 if TYPE_CHECKING:
     from rtaffinity.policy.checking import check_policy

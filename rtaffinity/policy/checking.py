@@ -7,14 +7,14 @@ import numpy as np
 
 from rtaffinity.errors import Error
 from rtaffinity.model.list_relations import definitions
+from rtaffinity.model.policy import Policy
 from rtaffinity.model.problem import Assignment, Problem
 from rtaffinity.model.relations import Relation, facts, vocabulary
+from rtaffinity.model.space import Row, Rows, Space
 from rtaffinity.policy.evaluation import Evaluator
 from rtaffinity.policy.rules import Group
-from rtaffinity.policy.value import Policy
 from rtaffinity.policy.wandering import wander
 from rtaffinity.prolog import covered
-from rtaffinity.search.space import Row, Rows, Space
 
 MAX_LISTED = 1024
 PROBES = 2048  # Tasks in all, over the assignments of each kind that are put to Prolog.

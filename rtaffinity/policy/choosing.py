@@ -5,13 +5,13 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from rtaffinity.model.policy import Policy
 from rtaffinity.model.problem import Assignment, Problem
 from rtaffinity.model.relations import Relation
+from rtaffinity.model.space import Row, Rows, Space
 from rtaffinity.policy.evaluation import Evaluator
 from rtaffinity.policy.rules import Body
-from rtaffinity.policy.value import Policy
 from rtaffinity.policy.wandering import satisfy
-from rtaffinity.search.space import Row, Rows, Space
 
 ATTEMPTS = 2
 PATIENCE = 100

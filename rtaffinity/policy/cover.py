@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from rtaffinity.model.policy import Policy
 from rtaffinity.model.problem import Assignment, Problem
 from rtaffinity.model.relations import Relation
+from rtaffinity.model.space import Space
 from rtaffinity.policy.evaluation import Evaluator
 from rtaffinity.policy.rules import literal_text
-from rtaffinity.policy.value import Policy
 from rtaffinity.policy.words import phrase
-from rtaffinity.search.space import Space
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 
 from rtaffinity.errors import InputError
 from rtaffinity.model.list_relations import Tally
+from rtaffinity.model.policy import Policy
 from rtaffinity.model.problem import Problem
 from rtaffinity.model.relations import Relation, Table, vocabulary
+from rtaffinity.model.space import Rows
 from rtaffinity.policy.parser import ClauseParser
 from rtaffinity.policy.rules import Body, Group, Literal, Term, chain_links, members
 from rtaffinity.policy.tokens import Tokens
-from rtaffinity.policy.value import Policy
-from rtaffinity.search.space import Rows
 
 
 class Evaluator:

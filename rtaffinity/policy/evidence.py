@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from rtaffinity.errors import InputError
 from rtaffinity.model.problem import Assignment
 from rtaffinity.model.relations import Table
+from rtaffinity.model.space import Row, Rows, Space
 from rtaffinity.model.trial import Trial
 from rtaffinity.policy.evaluation import Evaluator
 from rtaffinity.policy.outcomes import badness, verdicts
 from rtaffinity.policy.rules import Body, Literal
 from rtaffinity.policy.wandering import wander
-from rtaffinity.search.space import Row, Rows, Space
 
 Chances = NDArray[np.float64]
 Chance = Callable[[Rows], Chances]

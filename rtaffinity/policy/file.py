@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rtaffinity.errors import InputError
+from rtaffinity.model.policy import Policy
 from rtaffinity.model.problem import Assignment, Problem
 from rtaffinity.model.relations import Relation
 from rtaffinity.policy.evaluation import Evaluator
 from rtaffinity.policy.parser import ClauseParser
 from rtaffinity.policy.rules import Body, Group, terms_of, variables
 from rtaffinity.policy.tokens import Token, Tokens
-from rtaffinity.policy.value import Policy
 from rtaffinity.policy.writing import write_policy
 
 FORMAT = 1

@@ -6,9 +6,9 @@ import numpy as np
 
 from rtaffinity.ilp import Feature, solve
 from rtaffinity.model.relations import Table
+from rtaffinity.model.space import Rows
 from rtaffinity.policy.evaluation import Evaluator
 from rtaffinity.policy.rules import Body, Literal
-from rtaffinity.search.space import Rows
 
 
 def induce(

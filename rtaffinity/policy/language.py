@@ -7,9 +7,9 @@ from itertools import combinations, islice, permutations
 from rtaffinity.model.list_relations import Tally
 from rtaffinity.model.problem import Kind, Role
 from rtaffinity.model.relations import Relation, overlapping, relations
+from rtaffinity.model.space import Row
 from rtaffinity.policy.evaluation import Evaluator
 from rtaffinity.policy.rules import Group, Literal, chain_links, members
-from rtaffinity.search.space import Row
 
 MAX_TASKS_WITHOUT_LISTS = 4
 MAX_BACKGROUND_WITHOUT_LISTS = 2

@@ -10,8 +10,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from rtaffinity.model.policy import Policy
 from rtaffinity.model.problem import Assignment, Problem
 from rtaffinity.model.relations import Relation
+from rtaffinity.model.space import Row
 from rtaffinity.model.trial import Trial
 from rtaffinity.policy.evaluation import Evaluator
 from rtaffinity.policy.evidence import Chance, Evidence
@@ -19,9 +21,7 @@ from rtaffinity.policy.induction import induce
 from rtaffinity.policy.language import Language
 from rtaffinity.policy.refining import Refiner
 from rtaffinity.policy.rules import Body
-from rtaffinity.policy.value import Policy
 from rtaffinity.policy.writing import write_policy
-from rtaffinity.search.space import Row
 
 LIKELY = 0.9  # The chance from which an untried placement counts as a good example.
 LEAST_NEW_SHARE = 0.04  # Of the sample's good placements, for a clause that no trial calls for.

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rtaffinity.model.space import Row
 from rtaffinity.policy.evaluation import Evaluator
 from rtaffinity.policy.evidence import Evidence, Examples
 from rtaffinity.policy.induction import induce
 from rtaffinity.policy.language import PIN_COST, Language
 from rtaffinity.policy.rules import Body, Literal
-from rtaffinity.search.space import Row
 
 PRECISION = 0.98  # By the surrogate's account. It is seldom so sure, and then LEAST_GAIN sets the length.
 POOR_PRECISION = 0.6  # Below this, a clause may pin tasks to the seed's CPUs.

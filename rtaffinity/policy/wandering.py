@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from rtaffinity.model.space import Row, Rows, Space
 from rtaffinity.policy.evaluation import Evaluator
 from rtaffinity.policy.rules import Body
-from rtaffinity.search.space import Row, Rows, Space
 
 MOVES = 256
 

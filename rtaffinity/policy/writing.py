@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from rtaffinity.model.policy import Policy
 from rtaffinity.policy.evaluation import Evaluator
 from rtaffinity.policy.rules import Body, clause_text, head_for, variables
-from rtaffinity.policy.value import Policy
 from rtaffinity.policy.words import sentence
 
 

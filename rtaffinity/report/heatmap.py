@@ -14,9 +14,9 @@ from rtaffinity.explain.subject import Subject
 from rtaffinity.explain.trials import Ending, Tried
 from rtaffinity.model.problem import Kind, Role
 from rtaffinity.model.relations import among, levels, near
+from rtaffinity.model.space import Row, Rows
 from rtaffinity.policy.rules import terms_of
 from rtaffinity.report.gauge import Gauge
-from rtaffinity.search.space import Row, Rows
 
 MAX_SIDE = 16
 

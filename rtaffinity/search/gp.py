@@ -3,10 +3,10 @@
 import numpy as np
 
 from rtaffinity.model.problem import Problem
+from rtaffinity.model.space import Row, Rows
 from rtaffinity.search.candidates import Candidates
 from rtaffinity.search.paper.nearest import carried_winner, nearest_first
 from rtaffinity.search.pool import Pool
-from rtaffinity.search.space import Row, Rows
 from rtaffinity.search.strategy import Context, History
 from rtaffinity.search.surrogate import Surrogate
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from rtaffinity.model.problem import Kind, Problem, Role, Task
 from rtaffinity.model.relations import Level, among, groups, overlapping
+from rtaffinity.model.space import Rows
 from rtaffinity.search.chains import Wiring, wirings
-from rtaffinity.search.space import Rows
 
 Floats = NDArray[np.float32]
 

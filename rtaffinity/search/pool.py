@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from rtaffinity.model.space import Rows
 from rtaffinity.search.mechanisms import Floats
-from rtaffinity.search.space import Rows
 from rtaffinity.search.strategy import History
 from rtaffinity.search.surrogate import Forecast, Surrogate
 

@@ -1,10 +1,10 @@
 """`portfolio`: the other strategies in the order of their predicted cost, each for its share of trials."""
 
+from rtaffinity.model.space import Row
 from rtaffinity.model.strategy import Strategy as StrategyName
 from rtaffinity.ranking.ranker import shipped_ranker
 from rtaffinity.search.gp import SmalGp
 from rtaffinity.search.paper import STRATEGIES
-from rtaffinity.search.space import Row
 from rtaffinity.search.strategy import Context, History, Strategy, StrategyFactory
 
 MEMBERS: dict[StrategyName, StrategyFactory] = {StrategyName.SMAL_GP: SmalGp, **STRATEGIES}

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from rtaffinity.model.experience import Neighbour
 from rtaffinity.model.problem import Problem
 from rtaffinity.model.relations import Relation
+from rtaffinity.model.space import Row, Rows, Space
 from rtaffinity.model.trial import Trial
-from rtaffinity.search.space import Row, Rows, Space
 
 
 @dataclass(frozen=True)

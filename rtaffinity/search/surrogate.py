@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from rtaffinity.model.experience import Neighbour
 from rtaffinity.model.problem import Problem
 from rtaffinity.model.relations import Relation
+from rtaffinity.model.space import Rows
 from rtaffinity.model.trial import Trial
 from rtaffinity.search.costs import Explanations, Likelihood, explain
 from rtaffinity.search.evidence import IMPROVEMENT, Evidence
@@ -20,7 +21,6 @@ from rtaffinity.search.mechanisms import Floats
 from rtaffinity.search.memory import Observations, observe, recall
 from rtaffinity.search.prior import PRIOR, Prior
 from rtaffinity.search.residual import Residual
-from rtaffinity.search.space import Rows
 from rtaffinity.search.views import Viewer, Views
 
 Doubles = NDArray[np.float64]

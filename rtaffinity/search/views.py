@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from rtaffinity.model.problem import Problem, Role
 from rtaffinity.model.relations import Level, Relation
+from rtaffinity.model.space import Rows
 from rtaffinity.search.mechanisms import Floats, Mechanisms
 from rtaffinity.search.prior import MECHANISMS
-from rtaffinity.search.space import Rows
 
 _MAX_BLENDED = 8
 _COLUMNS = {name: at for at, name in enumerate(MECHANISMS)}

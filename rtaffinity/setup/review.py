@@ -10,17 +10,17 @@ from pathlib import Path
 
 from rtaffinity.config.values import Config, Mode, Source, SystemTest, TaskConfig
 from rtaffinity.errors import Error, InputError
-from rtaffinity.fleet.given import Given
 from rtaffinity.host.findings import Finding, Level, check_host
 from rtaffinity.host.watcher import HostWatcher
 from rtaffinity.load import Usage
 from rtaffinity.model.problem import Placement, Role
+from rtaffinity.model.space import Space
+from rtaffinity.node.given import Given
 from rtaffinity.node.memory import Memory
 from rtaffinity.node.problem import idle_problem, loaded_problem, require_cpus
 from rtaffinity.node.view import View
 from rtaffinity.placement import Inspector
 from rtaffinity.prolog import read_knowledge, require_prolog
-from rtaffinity.search.space import Space
 from rtaffinity.setup import tracing
 from rtaffinity.setup.pace import Durations, Rate, durations, listen
 from rtaffinity.tuning.job import Job

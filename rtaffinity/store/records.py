@@ -11,9 +11,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rtaffinity.model.experience import Experience, Scenario, Tail
+from rtaffinity.model.policy import Policy
 from rtaffinity.model.problem import Cpu, Interrupts, Kind, Problem, Role, Task
 from rtaffinity.model.trial import Trial
-from rtaffinity.policy import Policy
 
 _CPU = ("id", "core", "cache", "node", "capacity", "isolated", "reserved")
 _TASK = ("name", "role", "deadline_us", "kind", "cpus", "interrupts", "width", "load", "after")

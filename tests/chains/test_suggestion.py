@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from rtaffinity import Problem, Search
 from rtaffinity.chains import suggest_assignments
 from rtaffinity.model.experience import Scenario
-from rtaffinity.search.space import Space
+from rtaffinity.model.space import Space
 
 BIG_LITTLE = [
     {"id": 2 * at, "core": at, "cache": at // 3, "node": 0, "capacity": 1024 if at >= 3 else 400}

@@ -18,7 +18,7 @@ from tests.demo.leftovers import has_ended, wait_until
 HOLD = """
 import json, sys
 from rtaffinity.demo.workload import workload
-from rtaffinity.latency.libc import call
+from rtaffinity.libc import call
 if sys.argv[1:] == ["powerless"]:
     import resource
     resource.setrlimit(resource.RLIMIT_RTPRIO, (0, 0))

@@ -8,9 +8,9 @@ from rtaffinity import paths
 from rtaffinity.model.experience import Experience, Scenario, Tail
 from rtaffinity.model.histogram import Histogram
 from rtaffinity.model.problem import Role, Task
+from rtaffinity.model.space import Space
 from rtaffinity.model.trial import Trial
 from rtaffinity.node.memory import Held, Memory
-from rtaffinity.search.space import Space
 from rtaffinity.store import FILE_NAME, Store
 from tests.policy.hosts import problem, written
 

@@ -9,13 +9,13 @@ import pytest
 from rtaffinity.config.values import Config, Match, TaskConfig
 from rtaffinity.errors import Error
 from rtaffinity.fleet.exporting import policy_file
-from rtaffinity.fleet.given import Given
-from rtaffinity.fleet.starting import first_assignments
 from rtaffinity.host import read_host
 from rtaffinity.load import Usage
 from rtaffinity.model.members import Members, Thread
 from rtaffinity.model.problem import Cpu, Interrupts, Problem, Role, Task
+from rtaffinity.node.given import Given
 from rtaffinity.node.memory import Held
+from rtaffinity.node.starting import first_assignments
 from tests.host.trees import Machine
 
 RULE = "assign(Control, Bulk) :- on_intr_lp(Control), diff_lps(Control, Bulk)."

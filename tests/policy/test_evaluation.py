@@ -6,13 +6,13 @@ import pytest
 from rtaffinity.errors import Error, InputError
 from rtaffinity.model.problem import Cpu, Role, Task
 from rtaffinity.model.relations import Relation, facts, vocabulary
+from rtaffinity.model.space import Space
 from rtaffinity.policy import check_policy, choose_assignment, covers, failing_literals
 from rtaffinity.policy.evaluation import Evaluator
 from rtaffinity.policy.language import Language
 from rtaffinity.policy.rules import Group
 from rtaffinity.policy.writing import write_policy
 from rtaffinity.prolog import covered
-from rtaffinity.search.space import Space
 from tests.policy.hosts import problem, written
 
 LISTING_3 = "assign(V0,V1):- shares_lp(V0,V1), off_intr_lp(V1)."

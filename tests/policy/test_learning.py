@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from rtaffinity import Search
 from rtaffinity.model.problem import Kind, Role, Task
 from rtaffinity.model.relations import Relation, facts
+from rtaffinity.model.space import Space
 from rtaffinity.model.trial import Trial
 from rtaffinity.policy import Policy, check_policy, covers, learn_policy
 from rtaffinity.policy.evaluation import Evaluator
 from rtaffinity.prolog import covered, read_knowledge
-from rtaffinity.search.space import Space
 from tests.policy.hosts import DEADLINE_US, learned, problem, trial
 
 

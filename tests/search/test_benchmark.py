@@ -7,7 +7,7 @@ from benchmarks.search.events import event_world
 from benchmarks.search.formulas import formula_world
 from benchmarks.search.paper import paper_world
 from benchmarks.search.worlds import recorded
-from rtaffinity.search.space import Space
+from rtaffinity.model.space import Space
 
 
 def good(world):

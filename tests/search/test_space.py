@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from rtaffinity.search.space import Space
+from rtaffinity.model.space import Space
 from tests.search.problems import allowed, constrained, problem
 
 

@@ -60,7 +60,7 @@ def command(id: int | None, form: str, output: Path, config_path: Path, as_json:
 def _held(config_path: Path) -> Held:
     """With no daemon, a configured or imported policy is not held yet, but says what would be."""
     from rtaffinity.fleet.exporting import nothing_held
-    from rtaffinity.fleet.given import Given, OtherHardware
+    from rtaffinity.node.given import Given, OtherHardware
     from rtaffinity.node.memory import Memory
     from rtaffinity.placement import Inspector
     from rtaffinity.setup.pace import listen

@@ -33,7 +33,7 @@ def command(file: Path | None, as_start: bool, forget: bool, config_path: Path, 
     if file:
         _import(Path("/dev/stdin") if str(file) == "-" else file, as_start, config_path, as_json)
         return
-    from rtaffinity.fleet.imported import Imported
+    from rtaffinity.node.imported import Imported
 
     removed = list(map(str, Imported(paths.state_dir()).forget()))
     if as_json:
@@ -44,8 +44,8 @@ def command(file: Path | None, as_start: bool, forget: bool, config_path: Path, 
 
 def _import(path: Path, as_start: bool, config_path: Path, as_json: bool) -> None:
     from rtaffinity.config import load_config
-    from rtaffinity.fleet.given import Given, OtherHardware
     from rtaffinity.host import HostWatcher
+    from rtaffinity.node.given import Given, OtherHardware
     from rtaffinity.node.memory import Memory
     from rtaffinity.node.view import View
     from rtaffinity.placement import Inspector

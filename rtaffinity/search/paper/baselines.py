@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from rtaffinity.search.space import Row, Rows
+from rtaffinity.model.space import Row, Rows
 from rtaffinity.search.strategy import Context, History
 
 CANDIDATES = 128

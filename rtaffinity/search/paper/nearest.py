@@ -8,9 +8,9 @@ import numpy as np
 from rtaffinity.model.experience import Experience
 from rtaffinity.model.problem import Problem, Task
 from rtaffinity.model.relations import Table
+from rtaffinity.model.space import Rows, Space
 from rtaffinity.policy.outcomes import verdicts
 from rtaffinity.policy.rules import Body, Literal
-from rtaffinity.search.space import Rows, Space
 from rtaffinity.search.strategy import Context, History
 
 PATIENCE = 3

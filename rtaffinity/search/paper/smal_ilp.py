@@ -5,6 +5,7 @@ from contextlib import suppress
 import numpy as np
 
 from rtaffinity.errors import InputError
+from rtaffinity.model.space import Row, Rows
 from rtaffinity.policy.evaluation import Evaluator
 from rtaffinity.policy.induction import induce
 from rtaffinity.policy.language import Language
@@ -12,7 +13,6 @@ from rtaffinity.policy.outcomes import verdicts
 from rtaffinity.policy.rules import Body
 from rtaffinity.policy.wandering import satisfy, wander
 from rtaffinity.search.paper.nearest import carried_body, carried_winner, has_misled, nearest_first
-from rtaffinity.search.space import Row, Rows
 from rtaffinity.search.strategy import Context, History
 
 MAX_WHOLE = 256  # The paper's largest problem with every assignment as an example.

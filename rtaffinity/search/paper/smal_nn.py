@@ -7,10 +7,10 @@ import numpy as np
 from rtaffinity.model.network import Floats, Network
 from rtaffinity.model.problem import Problem
 from rtaffinity.model.relations import Table
+from rtaffinity.model.space import Row, Rows, Space
 from rtaffinity.model.trial import Trial
 from rtaffinity.policy.outcomes import NEARLY_BEST, badness
 from rtaffinity.search.paper.nearest import carried_rows, carried_winner, has_misled, nearest_first
-from rtaffinity.search.space import Row, Rows, Space
 from rtaffinity.search.strategy import Context, History
 
 HIDDEN = 16

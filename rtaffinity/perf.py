@@ -4,7 +4,7 @@ import errno
 import os
 import sys
 
-from rtaffinity.latency import libc
+from rtaffinity import libc
 
 _PERF_EVENT_OPEN = {
     ("x86_64", 64): 298,

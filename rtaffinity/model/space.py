@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rtaffinity.errors import InputError
 from rtaffinity.model.problem import Assignment, Problem
-from rtaffinity.search.units import Units
+from rtaffinity.model.units import Units
 
 Rows = NDArray[np.intp]
 """Assignments, one a row. Column t holds the position in `problem.cpus` of the CPU of task t."""
