@@ -1,11 +1,12 @@
 """What foresight is worth: `python -m benchmarks.phases live`, or `traces FILE.csv...`.
 
-`live` needs root and two CPUs. It runs four daemons side by side for four minutes, each on a real process of
+`live` needs root and two CPUs. It runs four daemons side by side for five minutes, each on a real process of
 its own: with and without foresight, on a cycle and on random phases. The process counts its own misses.
 """
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -25,7 +26,8 @@ from rtaffinity.phases.replay import Span, Trace, find_threshold, judged, replay
 from rtaffinity.phases.tasks import Level
 
 CYCLER = Path(__file__).parents[1] / "tests/phases/cycler.py"
-PHASES, LEARNING = 19, 9
+PHASES, LEARNING = 17, 9
+PRELUDE_S = (25, 25)  # One search under each load, so that reacting has both placements to go to.
 BLIND = "from rtaffinity.phases.tracker import Tracker; Tracker._outlook = lambda *_: None\n"
 DAEMON = "from rtaffinityd.main import main; main()"
 
@@ -38,7 +40,7 @@ def run(lengths_s: list[float], foresees: bool) -> list[int]:
         stack.callback(
             subprocess.run, [sys.executable, "-m", "rtaffinity", "release"], env=env, capture_output=True
         )
-        command = [sys.executable, str(CYCLER), "loop", *map(str, (*cpus, *lengths_s))]
+        command = [sys.executable, str(CYCLER), "loop", *map(str, (*cpus, *PRELUDE_S, *lengths_s))]
         cycler = stack.enter_context(subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True))
         stack.callback(cycler.kill)
         task = {"match": {"pid": cycler.pid}, "deadline": "200us", "percentile": 99, "latency": "reported"}
@@ -48,7 +50,12 @@ def run(lengths_s: list[float], foresees: bool) -> list[int]:
         log = stack.enter_context(Path(home, "daemon.log").open("w"))
         daemon = stack.enter_context(subprocess.Popen(command, env=env, stderr=log))
         stack.callback(daemon.terminate)
-        by_phase = np.loadtxt(cycler.communicate()[0].splitlines(), dtype=int)
+        os.setpriority(os.PRIO_PROCESS, daemon.pid, -10)  # Other work on this host is no part of the test.
+        assert cycler.stdout
+        for _ in PRELUDE_S:
+            cycler.stdout.readline()
+        daemon.send_signal(signal.SIGHUP)  # It keeps what is stored, and forgets the prelude's phases.
+        by_phase = np.loadtxt(cycler.stdout, dtype=int)
         if daemon.poll() is not None:
             sys.exit(Path(log.name).read_text())
     print(f"foresight {foresees}, misses by phase: {by_phase[:, 0]}", file=sys.stderr)
@@ -63,7 +70,7 @@ def live(seed: int) -> None:
     }
     cases = list(product(loads, (False, True)))
     with ThreadPoolExecutor(len(cases)) as pool:
-        results = pool.map(lambda case: run([20.0, *loads[case[0]][1:]], case[1]), cases)
+        results = pool.map(lambda case: run(loads[case[0]], case[1]), cases)
         rows = [
             (load, "foresees" if foresees else "reacts", PHASES - LEARNING, *result)
             for (load, foresees), result in zip(cases, results, strict=True)

@@ -203,8 +203,8 @@ class ChangeDetector:
         new = np.median(new, axis=0)
         age_s, mixed = onset(seconds, headway(rates[:, alarmed], old[alarmed], new[alarmed]))
         if len(pure := rates[mixed + 1 :]):
-            self._held[_RATE, moved] = (held_s * pure.mean(axis=0))[moved]
-            self._held[_LOG, moved] = (held_s * self._logs(pure).mean(axis=0))[moved]
+            self._held[_RATE, moved] = (held_s * np.median(pure, axis=0))[moved]
+            self._held[_LOG, moved] = (held_s * np.median(self._logs(pure), axis=0))[moved]
         return age_s
 
     def _start(self) -> None:

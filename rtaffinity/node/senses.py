@@ -45,7 +45,8 @@ class Senses:
 
     def _sample_load(self, now_s: float) -> LoadSample:
         since_s, self._load_read_s = self._load_read_s, now_s
-        usage = self._sampler.sample(self._view.members, now_s)
+        # On a busy machine the tick's time is stale by now, and would skew this rate and the next.
+        usage = self._sampler.sample(self._view.members, time.monotonic())
         # Containers' virtual interfaces come and go without end, and their traffic shows on a real one.
         nics = [nic for nic in self._view.host.interfaces.values() if nic.driver or nic.name in self._named]
         packets = {nic.name: nic.packets_hz or 0.0 for nic in nics}
