@@ -21,6 +21,7 @@ FOLDER = Path("/srv/story")
 RUN_DIR, STATE_DIR = Path("/run/rtaffinity"), Path("/var/lib/rtaffinity")
 REPORTED = {"deadline": "250us", "percentile": 99, "latency": "reported"}
 PATIENCE_S = 240
+SLOW_STARTS = UNITS / "service.d/emulated.conf"
 
 
 def until(condition, within_s=PATIENCE_S, every_s=0.5, why=str):
@@ -134,7 +135,10 @@ def only_the_package():
         sh("mount -t tmpfs none /usr/local/bin")
         cleanup.callback(sh, "umount --lazy /usr/local/bin")
         FOLDER.mkdir()
+        SLOW_STARTS.parent.mkdir(exist_ok=True)
+        SLOW_STARTS.write_text(f"[Service]\nTimeoutSec={PATIENCE_S}\n")
         cleanup.callback(shutil.rmtree, FOLDER)
+        cleanup.callback(SLOW_STARTS.unlink)
         yield cleanup
 
 
