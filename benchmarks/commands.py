@@ -26,10 +26,10 @@ from benchmarks.follow import crowd
 from benchmarks.replies import scrape
 from benchmarks.rig import free_port, open_scene, start_daemon
 from rtaffinity import control, paths
-from rtaffinity.cli.output import say, say_table
 from rtaffinity.model.problem import Role, Task
 from rtaffinity.model.trial import Trial
 from rtaffinity.node.memory import Held
+from rtaffinity.output import say, say_table
 from rtaffinity.store import FILE_NAME, Store
 from rtaffinity.tasks.procfs import cpu_time_ns
 

@@ -13,8 +13,8 @@ import numpy as np
 
 from benchmarks.follow import crowd
 from benchmarks.rig import cpu_s, eventually, free_port, open_scene, resident_mb, start_daemon
-from rtaffinity.cli.output import say, say_table
 from rtaffinity.latency.formats import parse_result
+from rtaffinity.output import say, say_table
 
 CRITICAL = {"deadline": "250us", "percentile": 99.9}
 SETTLE_S = 8

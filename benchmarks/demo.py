@@ -7,7 +7,9 @@ import time
 
 import click
 
-from rtaffinity.cli.output import say, say_table, show_assignment, show_us
+from rtaffinity.config.units import show_us
+from rtaffinity.output import say, say_table
+from rtaffinity.text import show_assignment
 
 GAIN, LONGEST_S = 1.5, 90
 

@@ -22,7 +22,7 @@ from typing import Any
 
 import click
 
-from rtaffinity.cli.output import say, say_table
+from rtaffinity.output import say, say_table
 
 Result = dict[str, Any]
 _TIMEOUT_S = 60

@@ -18,8 +18,8 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from rtaffinity.cli.output import say_table
 from rtaffinity.model.network import Network
+from rtaffinity.output import say_table
 from rtaffinity.phases.forecast import Floats
 from rtaffinity.phases.reading import read_trace
 from rtaffinity.phases.replay import Span, Trace, find_threshold, judged, replay, score, scores

@@ -14,7 +14,6 @@ from pathlib import Path
 
 import click
 
-from rtaffinity.cli.output import say
 from rtaffinity.demo.workload import Workload, workload
 from rtaffinity.host import read_host
 from rtaffinity.latency.sources import Sources
@@ -22,6 +21,7 @@ from rtaffinity.model.goal import Goal
 from rtaffinity.model.problem import Interrupts, Problem, Task
 from rtaffinity.model.problem_data import write_problem
 from rtaffinity.model.tally import Tally
+from rtaffinity.output import say
 
 SHAPES = {"1+1": (1, 1), "2+1": (2, 1), "2+2": (2, 2)}
 WARM_UP_S = 0.2

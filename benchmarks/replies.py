@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks.rig import free_port, open_scene, start_daemon
 from rtaffinity import control
-from rtaffinity.cli.output import say_table
+from rtaffinity.output import say_table
 
 SECONDS = 10
 CASES = (("tune", 2, 2), ("tune", 200, 2), ("observe", 200, 2), ("observe", 200, 200))

@@ -22,8 +22,8 @@ import psutil
 from benchmarks.replies import scrape
 from benchmarks.rig import cpu_s, eventually, free_port, open_scene, start_daemon
 from rtaffinity import control, paths
-from rtaffinity.cli.output import say, say_table
 from rtaffinity.errors import Error
+from rtaffinity.output import say, say_table
 from rtaffinity.placement.cgroups import Hierarchy
 
 WORKER = Path(__file__).with_name("restless.py")

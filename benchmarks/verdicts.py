@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from rtaffinity.cli.output import say_table
+from rtaffinity.output import say_table
 
 RUNS = 1000
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from benchmarks.plan import schedules, trials
-from rtaffinity.cli.output import say, say_table
+from rtaffinity.output import say, say_table
 
 PARTS = ("groups", "large", "trials")
 

@@ -15,8 +15,8 @@ from benchmarks.ranking.aslib import read_scenario
 from benchmarks.ranking.hosts import Database, collect, draw_hosts, draw_shapes
 from benchmarks.search.runs import MAX_TRIALS
 from benchmarks.search.worlds import SHAPES, Shape, with_deadlines
-from rtaffinity.cli.output import say, say_table
 from rtaffinity.model.strategy import Strategy
+from rtaffinity.output import say, say_table
 from rtaffinity.ranking import ranker
 from rtaffinity.ranking.approaches import APPROACHES, cross_validate, export, fit_each
 from rtaffinity.ranking.features import describe

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from systemd.journal import send
 
-from rtaffinity.cli.output import printable, show_assignment
+from rtaffinity.text import printable, show_assignment
 from rtaffinity.tuning.plant import Decision
 
 KEPT = 1000

@@ -7,7 +7,8 @@ from pathlib import Path
 import click
 
 from rtaffinity import paths
-from rtaffinity.cli.output import config_option, reporting_errors
+from rtaffinity.cli.options import config_option
+from rtaffinity.output import reporting_errors
 
 
 @click.command("rtaffinityd", context_settings={"help_option_names": ["-h", "--help"]})

@@ -9,10 +9,10 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from rtaffinity import paths
-from rtaffinity.cli.output import printable
 from rtaffinity.config import load_config
 from rtaffinity.errors import Error
 from rtaffinity.node.node import open_ground
+from rtaffinity.text import printable
 from rtaffinity.tuning.plant import Decision
 from rtaffinityd.activation import Notifier, inherited_socket
 from rtaffinityd.desk import Desk

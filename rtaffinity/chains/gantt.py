@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from rtaffinity.chains.graph import Graph, Schedule
-from rtaffinity.cli.output import printable
+from rtaffinity.text import printable
 
 _MAX_LABEL = 24
 _LEAST_COLUMNS = 20

@@ -11,8 +11,8 @@ from rtaffinity.chains.genetic import genetic
 from rtaffinity.chains.graph import Graph
 from rtaffinity.chains.network import Inputs, Tensor, Weights, initial_weights, inputs_of, logits
 from rtaffinity.chains.samples import GROUPS, random_graph
-from rtaffinity.cli.output import reporting_errors, say
 from rtaffinity.errors import Error
+from rtaffinity.output import reporting_errors, say
 
 _GROUP_SHARES = (0.65, 0.25, 0.1)  # The large graphs take most of the time to solve.
 _STEP_SIZE = 0.002

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from rtaffinity.cli.output import say
+from rtaffinity.output import say
 
 if TYPE_CHECKING:
     from rtaffinity.explain.archive import Archive

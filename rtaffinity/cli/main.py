@@ -6,7 +6,7 @@ from importlib import import_module
 import click
 
 from rtaffinity.cli import commands
-from rtaffinity.cli.output import reporting_errors
+from rtaffinity.output import reporting_errors
 
 
 def _modules() -> dict[str, str]:

@@ -3,8 +3,10 @@
 import time
 from collections.abc import Mapping
 
-from rtaffinity.cli.output import printable, say, say_json, show_assignment, show_us
+from rtaffinity.config.units import show_us
 from rtaffinity.control import Reply
+from rtaffinity.output import say, say_json
+from rtaffinity.text import printable, show_assignment
 
 UNVERIFIED = "Unverified: it has not yet held under the load that missed the deadline."
 _EVENT_COLOURS = {"error": "red", "warning": "yellow", "rival": "yellow", "forbidden": "yellow"}

@@ -9,12 +9,14 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from rtaffinity.cli.output import printable, say, say_json, say_table, show_assignment, show_us
+from rtaffinity.config.units import show_us
 from rtaffinity.config.values import Config
 from rtaffinity.cpulist import format_cpu_list
 from rtaffinity.node.foreground import tune
 from rtaffinity.node.memory import Held
 from rtaffinity.node.node import Node, open_ground
+from rtaffinity.output import say, say_json, say_table
+from rtaffinity.text import count, printable, show_assignment
 from rtaffinity.tuning.measurement import describe
 from rtaffinity.tuning.plant import Decision
 from rtaffinity.tuning.progress import Progress
@@ -75,7 +77,7 @@ class Tuned:
             return say_json(self.to_dict())
         result, held, trials = self.result, self.held, self._progress.trials
         colour = "red" if self.exit_status else "green"
-        say(f"{result.outcome} after {trials} trial{'s' * (trials != 1)}: {result.reason}", colour=colour)
+        say(f"{result.outcome} after {count(trials, 'trial')}: {result.reason}", colour=colour)
         say()
         header = ("TASK", "CPUS", "GOAL", "BEFORE", "MAX", "AFTER", "MAX")
         say_table(header, (self._row(task.name) for task in self.config.tasks))

@@ -50,3 +50,7 @@ def format_duration(us: float) -> str:
         if (rounded := float(f"{us / size_us:.3g}")) < limit:
             return f"{rounded:g} {unit}"
     return f"{float(f'{us / 36e8:.3g}'):g} h" if us < float("inf") else "∞"
+
+
+def show_us(us: float | None) -> str | None:
+    return None if us is None else format_duration(us)

@@ -20,10 +20,10 @@ from typing import NoReturn
 
 from pyroute2 import NetlinkError
 
-from rtaffinity.cli.output import reporting_errors
 from rtaffinity.demo import actors, linux, network
 from rtaffinity.demo.workload import Cast, Script
 from rtaffinity.latency.sources import SOCKET_NAME
+from rtaffinity.output import reporting_errors
 from rtaffinity.placement import Placer
 
 # Only their order matters, so they are the lowest: below the real-time threads that do real work.

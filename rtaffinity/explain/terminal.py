@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from rtaffinity.cli.output import say, say_table, show_us
+from rtaffinity.config.units import show_us
 from rtaffinity.cpulist import format_cpu_list
 from rtaffinity.explain import wording
 from rtaffinity.explain.comparing import Comparison, Overlap
@@ -12,6 +12,8 @@ from rtaffinity.explain.explanation import Explanation, searched_at
 from rtaffinity.explain.judging import Judgement
 from rtaffinity.explain.subject import Outcome, Subject
 from rtaffinity.explain.trials import Ending, Tried
+from rtaffinity.output import say, say_table
+from rtaffinity.text import count
 
 WIDTH = 100
 MAX_ROWS = 16
@@ -199,7 +201,7 @@ def _overlap(home: str, guest: str, overlap: Overlap | None) -> str:
     if overlap is None:
         return f"In {home}'s scenario they cannot be compared: a rule is missing, or names what is not there."
     if overlap.exact or not overlap.covered:
-        placements = wording.count(overlap.covered, "placement")
+        placements = count(overlap.covered, "placement")
         text = f"In its scenario {home} covers {placements}; {guest} covers {overlap.shared:,} of them"
     else:
         share = f"{overlap.shared / overlap.covered:.0%} of a sample of {overlap.covered}"
@@ -228,4 +230,4 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[object]], noun: str) -
 
 def _say_rest(total: int, noun: str) -> None:
     if total > MAX_ROWS:
-        say(f"... and {wording.count(total - MAX_ROWS, f'more {noun}')}; --json has them all.")
+        say(f"... and {count(total - MAX_ROWS, f'more {noun}')}; --json has them all.")

@@ -7,20 +7,15 @@ from rtaffinity.cpulist import format_cpu_list
 from rtaffinity.explain.costs import Cost
 from rtaffinity.explain.explanation import Standing, searched_at
 from rtaffinity.explain.subject import Subject
+from rtaffinity.text import count, first_of
 
 MAX_NAMES = 4
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def some(names: Iterable[str], most: int = MAX_NAMES) -> str:
     """`a, b, c and 9 more`."""
     listed = list(names)
-    if len(listed) <= most:
-        return ", ".join(listed)
-    return f"{', '.join(listed[: most - 1])} and {len(listed) - most + 1} more"
+    return first_of(listed, most if len(listed) <= most else most - 1)
 
 
 def cpus(ids: Iterable[int]) -> str:

@@ -4,12 +4,12 @@ import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 
-from rtaffinity.cli.output import printable
 from rtaffinity.config.values import Match, TaskConfig
 from rtaffinity.cpulist import format_cpu_list
 from rtaffinity.node.memory import Held
 from rtaffinity.node.view import View
 from rtaffinity.tasks.narrowness import narrows_to_threads
+from rtaffinity.text import printable
 
 _LIMITS = (
     "Not expressed: the rule itself. These CPUs suit only the hardware that it was made on, and do not "

@@ -11,6 +11,7 @@ from rtaffinity.host.files import names_in, numbers_in, read, read_number
 from rtaffinity.host.finding import Finding, Level
 from rtaffinity.host.rivals import check_rivals
 from rtaffinity.host.topology import CPUS, read_online
+from rtaffinity.text import first_of
 
 __all__ = ["Finding", "Level", "check_host", "check_rivals"]
 
@@ -134,7 +135,7 @@ def _group_scheduling(root: Path) -> Finding:
     own = re.findall(r"^\d+:(?:\w+,)*cpu(?:,\w+)*:/(.+)$", read(root / "proc/self/cgroup"), re.MULTILINE)
     groups = dict.fromkeys([*own, *names_in(folder)])
     if barred := [group for group in groups if read(folder / group / "cpu.rt_runtime_us") == "0"]:
-        named = ", ".join(barred[:3]) + (f" and {len(barred) - 3} more" if barred[3:] else "")
+        named = first_of(barred, 3)
         message = f"cpu.rt_runtime_us is 0 in {named}, so even root is refused SCHED_FIFO there"
         return Finding(topic, Level.WARNING, message, f"give the group and its parents a budget, {remedy}")
     return Finding(topic, Level.OK, "no top-level cgroup lacks a real-time budget")

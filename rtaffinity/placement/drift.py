@@ -10,6 +10,7 @@ from rtaffinity.placement.cgroups import Hierarchy
 from rtaffinity.placement.kernel import Mask, format_mask, get_mask, online_cpus, runs
 from rtaffinity.placement.record import Record
 from rtaffinity.placement.sites import unit_name
+from rtaffinity.text import first_of
 
 
 class DriftKind(StrEnum):
@@ -69,7 +70,7 @@ def _masks(record: Record, excused_tids: Container[int]) -> Iterator[Drift]:
             if found and found != placement[thread.task] and runs(tid, thread.start_ticks):
                 strays[thread.task, found].append(tid)
     for (task, mask), tids in strays.items():
-        what = f"thread {tids[0]}" + (f" and {len(tids) - 1} more" if len(tids) > 1 else "")
+        what = f"thread {first_of(map(str, tids), 1)}"
         yield _drift(task, DriftKind.MASK, what, placement[task], mask)
 
 

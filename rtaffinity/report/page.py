@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from rtaffinity.cli.output import printable, show_assignment, show_us
+from rtaffinity.config.units import show_us
 from rtaffinity.cpulist import format_cpu_list
 from rtaffinity.errors import Error
 from rtaffinity.explain import wording
@@ -19,6 +19,7 @@ from rtaffinity.report.heatmap import heat_map
 from rtaffinity.report.progress import progress_chart
 from rtaffinity.report.tails import tail_charts
 from rtaffinity.report.topology import topology
+from rtaffinity.text import printable, show_assignment
 
 
 class Report:

@@ -7,7 +7,6 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rtaffinity.cli.output import printable
 from rtaffinity.config.units import format_duration
 from rtaffinity.config.values import Match, Source
 from rtaffinity.cpulist import format_cpu_list
@@ -16,6 +15,7 @@ from rtaffinity.host import Host
 from rtaffinity.model.problem import Role
 from rtaffinity.setup.proposal import Proposal, Proposed
 from rtaffinity.tasks.procfs import SCHED_DEADLINE
+from rtaffinity.text import printable
 
 _POLICIES = {os.SCHED_FIFO: "fifo", os.SCHED_RR: "rr", SCHED_DEADLINE: "deadline"}
 _NICS_SHOWN = 4

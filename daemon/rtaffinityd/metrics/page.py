@@ -11,11 +11,11 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.samples import Sample
 from prometheus_client.utils import floatToGoString
 
-from rtaffinity.cli.output import printable
 from rtaffinity.config.values import Mode
 from rtaffinity.cpulist import format_cpu_list
 from rtaffinity.model.goal import Verdict
 from rtaffinity.phases.tasks import Level
+from rtaffinity.text import printable
 from rtaffinityd.desk import Desk
 from rtaffinityd.metrics.cost import Cost
 from rtaffinityd.metrics.counts import BOUNDS_US, Counts, TaskCounts

@@ -10,8 +10,11 @@ from typing import TYPE_CHECKING
 import click
 
 from rtaffinity import paths
-from rtaffinity.cli.output import config_option, json_option, printable, say, say_json, say_table, show_us
+from rtaffinity.cli.options import config_option, json_option
+from rtaffinity.config.units import show_us
 from rtaffinity.cpulist import format_cpu_list
+from rtaffinity.output import say, say_json, say_table
+from rtaffinity.text import printable
 
 if TYPE_CHECKING:
     from rtaffinity.host.finding import Finding

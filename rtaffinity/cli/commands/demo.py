@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 import click
 
 from rtaffinity.cli.archive import open_archive
-from rtaffinity.cli.output import json_option, say
+from rtaffinity.cli.options import json_option
 from rtaffinity.errors import Error
+from rtaffinity.output import say
 
 if TYPE_CHECKING:
     from rtaffinity.explain.subject import Subject

@@ -9,7 +9,8 @@ import click
 
 from rtaffinity import paths
 from rtaffinity.cli.archive import id_option, open_archive, optional_config_option
-from rtaffinity.cli.output import json_option, say_json
+from rtaffinity.cli.options import json_option
+from rtaffinity.output import say_json
 
 if TYPE_CHECKING:
     from rtaffinity.explain.archive import Archive

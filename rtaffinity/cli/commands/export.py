@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 import click
 
 from rtaffinity import paths
-from rtaffinity.cli.output import config_option, json_option, say, say_json
+from rtaffinity.cli.options import config_option, json_option
 from rtaffinity.errors import Error
+from rtaffinity.output import say, say_json
 
 if TYPE_CHECKING:
     from rtaffinity.node.memory import Held

@@ -3,8 +3,9 @@
 import click
 
 from rtaffinity import control
-from rtaffinity.cli.output import json_option, say_json
+from rtaffinity.cli.options import json_option
 from rtaffinity.cli.replies import say_decision
+from rtaffinity.output import say_json
 
 
 @click.command("history")

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from rtaffinity.cli.output import json_option, say, say_json, say_table
+from rtaffinity.cli.options import json_option
 from rtaffinity.cpulist import format_cpu_list
+from rtaffinity.output import say, say_json, say_table
 
 if TYPE_CHECKING:
     from rtaffinity.config.values import Interface

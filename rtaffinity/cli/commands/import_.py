@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING
 import click
 
 from rtaffinity import control, paths
-from rtaffinity.cli.output import config_option, json_option, say, say_json, show_assignment
+from rtaffinity.cli.options import config_option, json_option
 from rtaffinity.errors import Error
+from rtaffinity.output import say, say_json
+from rtaffinity.text import show_assignment
 
 if TYPE_CHECKING:
     from rtaffinity.config.values import Config

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import click
 
-from rtaffinity.cli.output import json_option, say, say_json, say_table, show_us
+from rtaffinity.cli.options import json_option
+from rtaffinity.config.units import show_us
 from rtaffinity.errors import Error
+from rtaffinity.output import say, say_json, say_table
 from rtaffinity.paths import DEFAULT_CONFIG
 
 _SURVEY_S = 2.0

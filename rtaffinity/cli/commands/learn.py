@@ -5,8 +5,9 @@ from pathlib import Path
 
 import click
 
-from rtaffinity.cli.output import json_option, say, say_json
+from rtaffinity.cli.options import json_option
 from rtaffinity.errors import Error
+from rtaffinity.output import say, say_json
 
 
 @click.command("learn")

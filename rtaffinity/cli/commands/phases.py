@@ -8,7 +8,8 @@ from typing import Any
 
 import click
 
-from rtaffinity.cli.output import json_option, say, say_json, say_table
+from rtaffinity.cli.options import json_option
+from rtaffinity.output import say, say_json, say_table
 
 TRAINING_SHARE = 0.75
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import click
 
-from rtaffinity.cli.output import json_option, say, say_json, say_table
+from rtaffinity.cli.options import json_option
+from rtaffinity.output import say, say_json, say_table
 
 METHOD_NAMES = ("default", "heft", "ga", "network", "hybrid")
 

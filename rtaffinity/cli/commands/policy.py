@@ -3,9 +3,10 @@
 import click
 
 from rtaffinity import control, paths
-from rtaffinity.cli.output import json_option, say, say_json, say_table
+from rtaffinity.cli.options import json_option
 from rtaffinity.cli.replies import UNVERIFIED
 from rtaffinity.cpulist import format_cpu_list
+from rtaffinity.output import say, say_json, say_table
 
 
 @click.command("policy")

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 import click
 
 from rtaffinity import control, paths
-from rtaffinity.cli.output import json_option, say, say_json
+from rtaffinity.cli.options import json_option
+from rtaffinity.output import say, say_json
 
 if TYPE_CHECKING:
     from rtaffinity.placement import Released

@@ -6,7 +6,8 @@ import click
 
 from rtaffinity import paths
 from rtaffinity.cli.archive import id_option, open_archive, optional_config_option
-from rtaffinity.cli.output import json_option, say, say_json
+from rtaffinity.cli.options import json_option
+from rtaffinity.output import say, say_json
 
 
 @click.command("report")

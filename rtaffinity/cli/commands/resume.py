@@ -3,7 +3,7 @@
 import click
 
 from rtaffinity import control
-from rtaffinity.cli.output import json_option
+from rtaffinity.cli.options import json_option
 from rtaffinity.cli.replies import say_state
 
 

@@ -8,9 +8,12 @@ from contextlib import contextmanager
 import click
 
 from rtaffinity import control
-from rtaffinity.cli.output import json_option, printable, say, say_json, say_table, show_us
+from rtaffinity.cli.options import json_option
 from rtaffinity.cli.replies import say_decision, say_rule, summary
+from rtaffinity.config.units import show_us
 from rtaffinity.errors import Error, InputError
+from rtaffinity.output import say, say_json, say_table
+from rtaffinity.text import count, printable
 
 REHEARSAL_LEAD_S = 2.0
 _REHEARSAL_GRACE_S = 1.0
@@ -91,7 +94,7 @@ def _follow(improve: bool, check_load: Callable[[], str | None]) -> control.Repl
 
 def _show(result: control.Reply, colour: str) -> None:
     trials, before, after = result["trials"], result["baseline_us"], result["latency_us"]
-    effort = "" if trials is None else f" after {trials} trial{'s' * (trials != 1)}"
+    effort = "" if trials is None else f" after {count(trials, 'trial')}"
     say(printable(f"{result['outcome']}{effort}: {result['reason']}"), colour=colour)
     if after:
         cpus = result["assignment"] or {}

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from rtaffinity import control, paths
-from rtaffinity.cli.output import config_option, json_option
+from rtaffinity.cli.options import config_option, json_option
 from rtaffinity.errors import Error
 
 

@@ -3,43 +3,13 @@
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 import click
 
 from rtaffinity.errors import Error
-from rtaffinity.paths import DEFAULT_CONFIG
-
-json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-config_option = click.option(
-    "--config",
-    "config_path",
-    type=click.Path(path_type=Path),
-    default=DEFAULT_CONFIG,
-    show_default=True,
-    metavar="FILE",
-    help="The configuration.",
-)
-
-
-def printable(text: str) -> str:
-    """Process names may hold escape sequences and bytes that are not UTF-8; show those as escapes."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def show_us(us: float | None) -> str | None:
-    from rtaffinity.config.units import format_duration
-
-    return None if us is None else format_duration(us)
-
-
-def show_assignment(assignment: Mapping[str, int]) -> str:
-    shown = [f"{task}={cpu}" for task, cpu in assignment.items()]
-    return " ".join(shown if len(shown) <= 16 else [*shown[:12], f"and {len(shown) - 12} more"])
+from rtaffinity.text import printable
 
 
 def say(text: str = "", *, colour: str | None = None, bold: bool = False, err: bool = False) -> None:
