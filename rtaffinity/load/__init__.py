@@ -2,8 +2,8 @@
 
 from rtaffinity.load.detector import Change, ChangeDetector
 from rtaffinity.load.sampler import LoadSampler
-from rtaffinity.load.throughput import demand, lost_throughput
 from rtaffinity.model.load import Load, Usage, describe
+from rtaffinity.model.throughput import demand, lost_throughput
 
 __all__ = [
     "Change",

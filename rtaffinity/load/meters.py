@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterable, Set
 
-from rtaffinity.load.throughput import account_for_squeeze
 from rtaffinity.model.load import Usage
 from rtaffinity.model.members import Thread
+from rtaffinity.model.throughput import account_for_squeeze
 from rtaffinity.tasks.procfs import Procfs, Schedstat, age_s, cpu_time_ns
 from rtaffinity.tasks.rota import Rota
 

@@ -1,8 +1,8 @@
 """Policies: readable `assign` rules that say which placements meet the deadlines."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
+from rtaffinity.lazy import lazy_exports
 from rtaffinity.model.policy import Policy
 
 if TYPE_CHECKING:
@@ -24,20 +24,14 @@ __all__ = [
     "parse_policy_file",
 ]
 
-_HOMES = {
-    "PolicyFile": "file",
-    "check_policy": "checking",
-    "choose_assignment": "choosing",
-    "covers": "cover",
-    "failing_literals": "cover",
-    "learn_policy": "learning",
-    "load_policy_file": "file",
-    "parse_policy_file": "file",
-}
-
-
-def __getattr__(name: str) -> object:
-    # Loaded on first use, so that showing a policy does not pay for NumPy.
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = lazy_exports(
+    __name__,
+    PolicyFile="file",
+    check_policy="checking",
+    choose_assignment="choosing",
+    covers="cover",
+    failing_literals="cover",
+    learn_policy="learning",
+    load_policy_file="file",
+    parse_policy_file="file",
+)

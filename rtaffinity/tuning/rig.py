@@ -5,11 +5,11 @@ from concurrent.futures import Future
 from statistics import fmean
 
 from rtaffinity.config.units import format_duration
-from rtaffinity.load.throughput import lost_throughput
 from rtaffinity.model.goal import Verdict
 from rtaffinity.model.load import SAME_LOAD, Usage, distance
 from rtaffinity.model.problem import Assignment, Problem
 from rtaffinity.model.tally import count_above
+from rtaffinity.model.throughput import lost_throughput
 from rtaffinity.tuning.job import Job
 from rtaffinity.tuning.measurement import Measurement
 from rtaffinity.tuning.plant import Cause, Interrupted, LoadSample, Plant, Steps, T, Tick, Upset

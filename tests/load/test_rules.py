@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rtaffinity.load import Usage, demand, describe, lost_throughput
-from rtaffinity.load.throughput import account_for_squeeze
 from rtaffinity.model.load import SAME_LOAD, distance
+from rtaffinity.model.throughput import account_for_squeeze
 
 loads = st.dictionaries(st.sampled_from(["cpu:a", "wakeups:a:b", "packets:e", "irqs:e"]), st.floats(0, 1e7))
 

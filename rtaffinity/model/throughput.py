@@ -1,4 +1,4 @@
-"""How much CPU a task needs, and whether a placement withholds it. All of this is pure."""
+"""How much CPU a task needs, and whether a placement withholds it."""
 
 from dataclasses import replace
 
