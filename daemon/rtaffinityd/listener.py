@@ -138,7 +138,8 @@ class Connection(_Watched):
     def _write(self) -> None:
         while self._replies and not self._unsent:
             if (piece := next(self._replies[0], None)) is not None:
-                self._unsent = memoryview(piece)
+                # The time that we take over a reply is no idleness of the client's.
+                self._unsent, self.active_s = memoryview(piece), time.monotonic()
                 break
             self._replies.popleft()
         if self._unsent:
