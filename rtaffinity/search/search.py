@@ -12,10 +12,10 @@ from rtaffinity.errors import InputError
 from rtaffinity.model.experience import Neighbour
 from rtaffinity.model.problem import Assignment, Problem, Role
 from rtaffinity.model.relations import Relation
+from rtaffinity.model.space import Row, Rows, Space
 from rtaffinity.model.strategy import Strategy as StrategyName
 from rtaffinity.model.trial import Trial
 from rtaffinity.search.portfolio import MEMBERS, Portfolio
-from rtaffinity.search.space import Row, Rows, Space
 from rtaffinity.search.strategy import Context, History, StrategyFactory
 from rtaffinity.search.surrogate import Surrogate
 
@@ -90,13 +90,19 @@ class Search:
         """The rule that explains the trials. It covers `accepted`.
 
         `placement_matters` says that `accepted` beat the placement in force. If no trial failed,
-        none shows why, and the rule keeps close to what was measured.
+        none shows why, and the rule keeps close to what was measured. So it does if the surrogate
+        expects every failed trial to hold, as when a latency is far beyond its mechanisms.
         """
         from rtaffinity.policy import learn_policy
+        from rtaffinity.policy.learning import LIKELY
         from rtaffinity.policy.outcomes import verdicts
 
         chance = self.surrogate().chance
-        if placement_matters and all(verdicts(self.problem, self._trials, accepted)):
+        good = verdicts(self.problem, self._trials, accepted)
+        failed = [trial.assignment for trial, is_good in zip(self._trials, good, strict=True) if not is_good]
+        rows = self.space.rows(assignment for assignment in failed if assignment != accepted)
+        is_refuted = len(rows) > 0 and chance(rows).min() >= LIKELY
+        if is_refuted or (placement_matters and not failed):
             chance = self._chance_near_tried
         return learn_policy(self.problem, self.trials, chance, self._context.knowledge, accepted, self._seed)
 

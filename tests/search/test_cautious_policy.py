@@ -19,3 +19,17 @@ def test_a_lucky_first_trial_does_not_make_a_rule_that_allows_everything():
     assert covers(policy, PROBLEM, winner)
     assert not any(covers(policy, PROBLEM, {"control": cpu, "bulk": 1}) for cpu in (1, 2, 3))
     assert "a guess" in policy.evidence
+
+
+def test_a_failure_beyond_the_model_does_not_widen_the_rule():
+    problem = Problem.from_dict(
+        {"cpus": [{"id": 0}, {"id": 1}], "tasks": [{"name": "control", "deadline_us": 500}, {"name": "bulk"}]}
+    )
+    search, winner = Search(problem), {"control": 0, "bulk": 1}
+    search.tell({"control": 1, "bulk": 1}, {"control": 7560})
+    search.tell(winner, {"control": 48})
+
+    policy = search.policy(winner)
+
+    assert covers(policy, problem, winner)
+    assert not covers(policy, problem, {"control": 0, "bulk": 0})
