@@ -3,9 +3,12 @@
 import click
 
 from rtaffinity import control
-from rtaffinity.cli.output import json_option, printable, say, say_json, say_table, show_assignment, show_us
+from rtaffinity.cli.options import json_option
 from rtaffinity.cli.replies import say_rule
+from rtaffinity.config.units import show_us
 from rtaffinity.cpulist import format_cpu_list
+from rtaffinity.output import say, say_json, say_table
+from rtaffinity.text import printable, show_assignment
 
 _HEADER = ("TASK", "CPUS", "THREADS", "PERCENTILE", "LATENCY", "MAX", "DEADLINE", "MISSES", "VERDICT")
 
@@ -58,4 +61,6 @@ def _row(name: str, task: control.Reply) -> list[object]:
         return row + [None] * (len(_HEADER) - len(row))
     latencies = (show_us(task[key]) for key in ("latency_us", "max_us", "deadline_us"))
     misses = f"{task['misses']}/{task['samples']}"
-    return [*row, f"p{task['percentile']:g}", *latencies, misses, task["verdict"]]
+    # With no deadline, `met` would read as praise for any latency at all.
+    verdict = None if task["deadline_us"] is None and task["verdict"] == "met" else task["verdict"]
+    return [*row, f"p{task['percentile']:g}", *latencies, misses, verdict]
