@@ -68,7 +68,8 @@ class Review:
             self._read_other_files()
             rates, usage = listen(view, run_dir)
             view.refresh_host()  # Only a second reading shows where traffic flows.
-        self.tasks = {task.name: self._matched(task, rates.get(task.name)) for task in config.tasks}
+        with self._inspector.at_one_moment():
+            self.tasks = {task.name: self._matched(task, rates.get(task.name)) for task in config.tasks}
         self._check_matches()
         self._check_prerequisites()
         self._check_search(rates, usage)
