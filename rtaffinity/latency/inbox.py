@@ -46,16 +46,14 @@ Datagram = tuple[int, int, bytes]
 class Inbox:
     """`queue_limit` is how many datagrams the kernel keeps for it."""
 
-    def __init__(self, path: Path, inherited: socket.socket | None, cleanup: ExitStack) -> None:
+    def __init__(self, path: Path, cleanup: ExitStack) -> None:
         try:
-            self._socket, self.queue_limit = (inherited, _queue_limit()) if inherited else _new_socket()
-            if not inherited:
-                cleanup.enter_context(self._socket)
+            self._socket, self.queue_limit = _new_socket()
+            cleanup.enter_context(self._socket)
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-            if not inherited:
-                _bind(self._socket, path)
-                cleanup.callback(path.unlink, missing_ok=True)
-                path.chmod(0o666)
+            _bind(self._socket, path)
+            cleanup.callback(path.unlink, missing_ok=True)
+            path.chmod(0o666)
         except OSError as error:
             in_use = error.errno == errno.EADDRINUSE
             remedy = "stop what uses it" if in_use else "run as root"
@@ -76,10 +74,6 @@ class Inbox:
         self._headers["iov"] = self._vectors.ctypes.data + slots * _IOVEC.itemsize
         self._headers["iov_length"] = 1
         self._headers["control"] = self._senders.ctypes.data + slots * _CREDENTIALS.itemsize
-
-        # systemd keeps the socket while the daemon is down, and what waits in it is of unknown age.
-        for _ in range(self.queue_limit // _SLOTS + 1):
-            self.receive()
 
     def fileno(self) -> int:
         return self._socket.fileno()

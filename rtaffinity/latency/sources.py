@@ -1,7 +1,6 @@
 """All the latency sources of a configuration, behind one object for the loop to read."""
 
 import os
-import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -27,7 +26,7 @@ _RESTING_INTERVAL_S, _AMPLE_ROOM_S = 0.25, 1.0
 class Sources:
     """Opens on entry only what the tasks need, and raises Error if it cannot.
 
-    `owners` gives the tasks that a PID belongs to. `inherited` is the socket from systemd, and stays open.
+    `owners` gives the tasks that a PID belongs to.
     """
 
     def __init__(
@@ -35,12 +34,10 @@ class Sources:
         tasks: Sequence[TaskConfig],
         run_dir: Path,
         owners: Callable[[int], frozenset[str]],
-        inherited: socket.socket | None = None,
     ) -> None:
         self._tasks = {task.name: task for task in tasks if task.latency}
         self._run_dir = run_dir
         self._owners = owners
-        self._inherited = inherited
         self._members: Mapping[str, Members] = {}
         self._reported: Reported | None = None
         self._tracer: Tracer | None = None
@@ -50,7 +47,7 @@ class Sources:
     def __enter__(self) -> Self:
         with ExitStack() as cleanup:
             if reporting := [name for name, task in self._tasks.items() if task.latency is Source.REPORTED]:
-                inbox = Inbox(self._run_dir / SOCKET_NAME, self._inherited, cleanup)
+                inbox = Inbox(self._run_dir / SOCKET_NAME, cleanup)
                 self._reported = Reported(reporting, inbox, self._owners)
             if traced := [task for task in self._tasks.values() if task.latency in _TRACED]:
                 self._tracer = cleanup.enter_context(closing(Tracer(traced)))

@@ -120,7 +120,7 @@ def test_comments_that_never_close_take_linear_time(tmp_path, opening):
 
 def test_a_datagram_arrives_whole_or_not_at_all(instance):
     with ExitStack() as cleanup, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-        inbox = Inbox(instance / "latency.sock", None, cleanup)
+        inbox = Inbox(instance / "latency.sock", cleanup)
         for length in (65536, 65537):
             sender.sendto(b"1" * length, os.fspath(instance / "latency.sock"))
         assert [len(payload) for _, _, payload in inbox.receive()] == [65536, 0]

@@ -13,9 +13,7 @@ from tests.latency.bench import nobody, task
 def opened():
     """Opens sources for the given tasks, until the test ends."""
     with ExitStack() as stack:
-        yield lambda *tasks, owners=nobody, **more: stack.enter_context(
-            Sources(tasks, run_dir(), owners, **more)
-        )
+        yield lambda *tasks, owners=nobody: stack.enter_context(Sources(tasks, run_dir(), owners))
 
 
 @pytest.fixture
@@ -37,8 +35,18 @@ def sender():
 
 @pytest.fixture
 def plain_socket(path):
-    """A socket as systemd passes it, with the host's limit on its queue."""
+    """Someone else's socket at the daemon's path."""
     run_dir().mkdir()
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener:
         listener.bind(path)
         yield listener
+
+
+@pytest.fixture
+def short_queue(monkeypatch):
+    """The socket of a daemon that may not make a namespace, with the host's limit on its queue."""
+
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr("rtaffinity.libc.in_new_namespace", refuse)

@@ -62,8 +62,8 @@ def reporter(make):
     reporter.close()
 
 
-def daemon(inherited=None, name="control"):
-    return Sources([task(name, Source.REPORTED)], run_dir(), lambda pid: frozenset({name}), inherited)
+def daemon(name="control"):
+    return Sources([task(name, Source.REPORTED)], run_dir(), lambda pid: frozenset({name}))
 
 
 def deliver(reporter, sources, name="control"):
@@ -91,8 +91,8 @@ def test_values_arrive_exactly_and_in_few_datagrams(reporter, plain_socket):
     assert len(datagrams) < 5
 
 
-def test_what_a_stalled_daemon_did_not_take_is_delivered_or_told_as_lost(reporter, plain_socket):
-    with daemon(plain_socket) as sources:
+def test_what_a_stalled_daemon_did_not_take_is_delivered_or_told_as_lost(reporter, short_queue):
+    with daemon() as sources:
         for i in range(30_000):
             reporter.record(i)
         samples, lost = deliver(reporter, sources)

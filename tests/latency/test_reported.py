@@ -103,13 +103,11 @@ def test_one_read_takes_a_bounded_part_of_a_flood_and_loses_none(root, reported,
     assert sizes == [30_000] * 4
 
 
-def test_an_inherited_socket_loses_its_backlog_and_stays_open(plain_socket, sender, path):
-    sender.sendto(b"control 1", path)
-    with Sources([CONTROL], run_dir(), lambda pid: frozenset({"control"}), plain_socket) as sources:
-        sender.sendto(b"control 2", path)
-        assert sources.filenos() == [plain_socket.fileno()] * (int(QUEUE_LIMIT.read_text()) < 128)
-        assert list(sources.read()["control"].latency_us) == [2]
-    sender.sendto(b"control 3", path)
+def test_only_a_short_queue_calls_for_a_read_at_each_datagram(short_queue, reported, sender, path):
+    sender.sendto(b"control 2", path)
+    assert select.select(reported.filenos(), [], [], 0)[0] == reported.filenos()
+    assert len(reported.filenos()) == (int(QUEUE_LIMIT.read_text()) < 128)
+    assert list(reported.read()["control"].latency_us) == [2]
 
 
 def test_a_stale_socket_is_replaced_and_a_live_one_is_not(plain_socket, path):
