@@ -82,8 +82,6 @@ class Experience:
     tails: Mapping[str, Tail] = field(default_factory=dict)
     time_s: float = 0.0
     """When the search ended, in Unix time."""
-    verified_s: float | None = None
-    """When the assignment was last seen to meet its deadlines again."""
     id: int | None = None
     """Set by the store."""
 

@@ -25,7 +25,6 @@ _SCHEMA = (
         saved INTEGER NOT NULL,
         used INTEGER NOT NULL,
         accepted INTEGER NOT NULL DEFAULT 0,
-        verified_s REAL,
         body BLOB NOT NULL)""",
     # Apart, so that looking for a scenario reads no trials, and marking one rewrites none.
     "CREATE TABLE findings (id INTEGER PRIMARY KEY, body BLOB NOT NULL)",

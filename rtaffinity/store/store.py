@@ -16,7 +16,6 @@ FILE_NAME = "policies.db"
 MAX_EXPERIENCES = 128
 MAX_TRIALS = 256  # Of one scenario; the latest are kept.
 MAX_BYTES = 16 * 2**20
-VERIFY_EVERY_S = 3600.0  # Verifying more often than this is not worth a write to flash.
 
 _NEXT_EVENT = "(SELECT coalesce(max(used), 0) + 1 FROM scenario)"
 
@@ -58,10 +57,6 @@ class Store:
         """The one saved last."""
         return self._first("true")
 
-    def accepted(self) -> Experience | None:
-        """The one marked as accepted last."""
-        return self._first("accepted")
-
     def ids(self) -> list[int]:
         """The one saved last comes first."""
         query = "SELECT id FROM scenario ORDER BY saved DESC"
@@ -73,28 +68,20 @@ class Store:
 
     def mark_accepted(self, id: int | None) -> None:
         """Its placement is the one in force, so it is never dropped for room. None marks none."""
-        self._update("accepted = (id IS :id)", "accepted != (id IS :id)", id=id)
-
-    def mark_verified(self, id: int, time_s: float) -> None:
-        """Its assignment was seen to meet its deadlines again."""
-        stale = f"id = :id AND (verified_s IS NULL OR abs(:time_s - verified_s) >= {VERIFY_EVERY_S})"
-        self._update(f"verified_s = :time_s, used = {_NEXT_EVENT}", stale, id=id, time_s=time_s)
+        is_wrong = "accepted != (id IS :id)"
+        due = f"SELECT 1 FROM scenario WHERE {is_wrong}"
+        change = f"UPDATE scenario SET accepted = (id IS :id) WHERE {is_wrong}"
+        if self._database.read(lambda db: db.execute(due, {"id": id}).fetchone(), None):
+            self._database.write(lambda db: db.execute(change, {"id": id}))
 
     def _first(self, condition: str, *values: int) -> Experience | None:
+        query = f"SELECT id FROM scenario WHERE {condition} ORDER BY saved DESC"
+
         def find(db: Connection) -> Experience | None:
-            row = db.execute(
-                f"SELECT id FROM scenario WHERE {condition} ORDER BY saved DESC", values
-            ).fetchone()
+            row = db.execute(query, values).fetchone()
             return _load(db, row[0]) if row else None
 
         return self._database.read(find, None)
-
-    def _update(self, change: str, condition: str, **values: float | None) -> None:
-        due = f"SELECT 1 FROM scenario WHERE {condition}"
-        if self._database.read(lambda db: db.execute(due, values).fetchone(), None):
-            self._database.write(
-                lambda db: db.execute(f"UPDATE scenario SET {change} WHERE {condition}", values)
-            )
 
     def _ranked(self, db: Connection, scenario: Scenario) -> list[tuple[float, int]]:
         rows = db.execute("SELECT id, body FROM scenario ORDER BY used DESC").fetchall()
@@ -117,14 +104,12 @@ def _unpacking() -> Iterator[None]:
 
 
 def _load(db: Connection, id: int) -> Experience:
-    query = (
-        "SELECT scenario.body, findings.body, verified_s FROM scenario JOIN findings USING (id) WHERE id = ?"
-    )
+    query = "SELECT scenario.body, findings.body FROM scenario JOIN findings USING (id) WHERE id = ?"
     row = db.execute(query, (id,)).fetchone()
     with _unpacking():
-        scenario, findings, verified_s = row
+        scenario, findings = row
         experience = records.unpack_findings(findings, records.unpack_scenario(scenario))
-        return replace(experience, id=id, verified_s=verified_s and float(verified_s))
+        return replace(experience, id=id)
 
 
 def _merged(old: Experience, new: Experience) -> Experience:
@@ -143,12 +128,9 @@ def _put(db: Connection, experience: Experience) -> int:
     if len(scenario) + len(findings) > MAX_BYTES // 4:
         raise Error(f"cannot store the search: its record is larger than {MAX_BYTES // 4} bytes")
     cursor = db.execute(
-        f"""INSERT INTO scenario (id, saved, used, verified_s, body)
-        VALUES (?, {_NEXT_EVENT}, {_NEXT_EVENT}, ?, ?)
-        ON CONFLICT (id) DO UPDATE SET
-        saved = excluded.saved, used = excluded.used,
-        verified_s = excluded.verified_s, body = excluded.body""",
-        (experience.id, experience.verified_s, scenario),
+        f"""INSERT INTO scenario (id, saved, used, body) VALUES (?, {_NEXT_EVENT}, {_NEXT_EVENT}, ?)
+        ON CONFLICT (id) DO UPDATE SET saved = excluded.saved, used = excluded.used, body = excluded.body""",
+        (experience.id, scenario),
     )
     id = experience.id or cursor.lastrowid or 0
     db.execute("REPLACE INTO findings (id, body) VALUES (?, ?)", (id, findings))
@@ -156,7 +138,7 @@ def _put(db: Connection, experience: Experience) -> int:
 
 
 def _evict(db: Connection, kept: int) -> None:
-    """Drop what has gone unused for longest, until the rest is within the limits."""
+    """Drop what was searched longest ago, until the rest is within the limits."""
     rows = db.execute(
         """SELECT id, length(scenario.body) + length(findings.body) FROM scenario JOIN findings USING (id)
         ORDER BY id = ? DESC, accepted DESC, used DESC""",
