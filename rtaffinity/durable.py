@@ -4,6 +4,13 @@ import os
 from pathlib import Path
 
 
+def write_atomically(path: Path, content: bytes, draft: Path) -> None:
+    """For files in /run, which everyone may read and no reboot keeps. `draft` is beside `path`."""
+    draft.write_bytes(content)
+    draft.chmod(0o644)
+    draft.replace(path)
+
+
 def write_durably(path: Path, text: str) -> None:
     """These machines are switched off at the mains, so the rename is synced as well as the text."""
     draft = path.with_name(f".{path.name}")

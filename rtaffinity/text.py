@@ -14,7 +14,7 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def first_of(names: Iterable[str], most: int, joiner: str = ", ") -> str:
+def first_of(names: Iterable[str], most: int = 8, joiner: str = ", ") -> str:
     """`a, b, c and 9 more`."""
     listed = list(names)
     return joiner.join(listed[:most]) + (f" and {len(listed) - most} more" if listed[most:] else "")

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rtaffinity.durable import write_atomically
 from rtaffinity.errors import Error
 from rtaffinity.model.problem import Placement
 from rtaffinity.placement.kernel import Mask, format_mask, parse_mask, read_file
@@ -82,19 +83,14 @@ class Journal:
         self._on_disk = None
         header = {"version": VERSION, "boot_id": self._boot_id, "crc32": zlib.crc32(body)}
         content = json.dumps(header).encode() + b"\n" + body
-        self._replace(self.path, content)
+        draft = self.path.with_suffix(".new")
+        write_atomically(self.path, content, draft)
         try:
-            self._replace(self._spare, content)
+            write_atomically(self._spare, content, draft)
         except OSError:
             with suppress(OSError):
                 self._spare.unlink()  # A stale copy would mislead.
         self._on_disk = body
-
-    def _replace(self, path: Path, content: bytes) -> None:
-        draft = self.path.with_suffix(".new")
-        draft.write_bytes(content)
-        draft.chmod(0o644)
-        draft.replace(path)
 
 
 def _text(mask: Mask | None) -> str | None:

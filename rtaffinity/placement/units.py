@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from rtaffinity.durable import write_atomically
 from rtaffinity.errors import Error
 from rtaffinity.placement.kernel import Mask, format_mask, possible_cpus, read_file
 from rtaffinity.placement.record import UnitEntry
@@ -36,10 +37,7 @@ def _last_word(unit: str) -> Path:
 
 def _write_drop_in(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name("rtaffinity.new")
-    draft.write_bytes(os.fsencode(text))
-    draft.chmod(0o644)
-    draft.replace(path)
+    write_atomically(path, os.fsencode(text), path.with_name("rtaffinity.new"))
 
 
 def _remove_drop_in(path: Path) -> None:

@@ -1,11 +1,10 @@
 """What the daemon would do with a reviewed configuration, in each mode."""
 
-from collections.abc import Iterable
-
 from rtaffinity.config.units import format_duration
 from rtaffinity.config.values import Mode
 from rtaffinity.cpulist import format_cpu_list
 from rtaffinity.setup.review import Review
+from rtaffinity.text import first_of
 from rtaffinity.tuning.job import Job
 
 
@@ -13,7 +12,7 @@ def outlook(review: Review) -> dict[Mode, str]:
     job, pause = Job.of(review.config), review.memory.pause
     paused = f"; but it is paused ({pause}) until `rtaffinity resume`" if pause else ""
     return {
-        Mode.OBSERVE: f"measure {some(job.goals) or 'nothing'}, and move nothing",
+        Mode.OBSERVE: f"measure {first_of(job.goals) or 'nothing'}, and move nothing",
         Mode.ENFORCE: _enforcing(review) + paused,
         Mode.TUNE: _tuning(review, job) + paused,
     }
@@ -22,7 +21,7 @@ def outlook(review: Review) -> dict[Mode, str]:
 def _enforcing(review: Review) -> str:
     given = review.given
     if review.enforced:
-        where = some(f"{task} on {format_cpu_list(cpus)}" for task, cpus in review.enforced.items())
+        where = first_of(f"{task} on {format_cpu_list(cpus)}" for task, cpus in review.enforced.items())
         return f"hold {given.path if given else 'the stored placement'} with no trials: {where}"
     if review.memory.imported.policy_to_hold(review.config):
         return "hold nothing, as the policy cannot be held here now"
@@ -43,8 +42,3 @@ def _tuning(review: Review, job: Job) -> str:
         return f"{when}; how long that takes is unknown until the critical tasks give samples"
     window, longest = (format_duration(seconds * 1e6) for seconds in (search.window_s, search.longest_s))
     return f"{when}: at most {search.trials} trials of up to {window} each, and {longest} in all"
-
-
-def some(words: Iterable[str], most: int = 8) -> str:
-    listed = list(words)
-    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if listed[most:] else "")

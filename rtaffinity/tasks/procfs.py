@@ -76,6 +76,10 @@ def parse_stat(content: bytes) -> Stat:
     )
 
 
+def _run_ns(stat_fields: list[bytes]) -> int:
+    return sum(map(int, stat_fields[11:13])) * 10**9 // TICKS_PER_S
+
+
 class Procfs:
     """Plain descriptors and strings throughout: pathlib and psutil cost several times the read itself."""
 
@@ -114,8 +118,12 @@ class Procfs:
         if content := self._read(f"{pid}/task/{tid}/schedstat"):
             return Schedstat(*map(int, content.split()))
         # A kernel without CONFIG_SCHED_INFO has only the run time, in ticks.
-        ticks = self._read(f"{pid}/task/{tid}/stat").rpartition(b") ")[2].split(b" ", 13)[11:13]
-        return Schedstat(sum(map(int, ticks)) * 10**9 // TICKS_PER_S, 0, 0) if ticks else None
+        fields = self._stat_fields(pid, tid)
+        return Schedstat(_run_ns(fields), 0, 0) if fields[11:] else None
+
+    def run_ns_if_runnable(self, thread: Thread) -> int | None:
+        fields = self._stat_fields(thread.pid, thread.tid)
+        return _run_ns(fields) if fields[0] == b"R" else None
 
     def sleeps(self, pid: int, tid: int) -> tuple[int, bool] | None:
         """How often a thread has gone to sleep, and whether it is runnable now."""
@@ -125,7 +133,7 @@ class Procfs:
 
     def faults(self, thread: Thread) -> int | None:
         """Its page faults, minor and major. None also if a later thread has its id."""
-        fields = self._read(f"{thread.pid}/task/{thread.tid}/stat").rpartition(b") ")[2].split(b" ", 20)
+        fields = self._stat_fields(thread.pid, thread.tid)
         is_there = len(fields) > 20 and int(fields[19]) == thread.start_ticks
         return int(fields[7]) + int(fields[9]) if is_there else None
 
@@ -151,6 +159,10 @@ class Procfs:
                 os.close(descriptor)
         except (FileNotFoundError, ProcessLookupError, PermissionError):
             return b""
+
+    def _stat_fields(self, pid: int, tid: int) -> list[bytes]:
+        """Field N of proc(5) is at N - 3, as far as the start time."""
+        return self._read(f"{pid}/task/{tid}/stat").rpartition(b") ")[2].split(b" ", 20)
 
     def _list(self, name: str) -> set[int]:
         try:

@@ -64,22 +64,24 @@ def command(config_path: Path, as_json: bool) -> None:
 
 
 def _say_tasks(tasks: dict[str, Matched]) -> None:
-    from rtaffinity.setup.outlook import some
+    from rtaffinity.text import first_of
 
     if not tasks:
         return
     rows = (
         (
-            *(name, task.role, some(map(str, task.pids), 3) or None, task.threads),
+            *(name, task.role, first_of(map(str, task.pids), 3) or None, task.threads),
             *(format_cpu_list(task.cpus) or None, *_pace(task.rate)),
-            f"IRQ {format_cpu_list(task.irqs)}" if task.irqs else some(task.names, 4) or None,
+            f"IRQ {format_cpu_list(task.irqs)}" if task.irqs else first_of(task.names, 4) or None,
         )
         for name, task in tasks.items()
     )
     say_table(("TASK", "ROLE", "PIDS", "THREADS", "CPUS", "SAMPLES/S", "PERIOD", "MATCHES"), rows)
     for name, task in tasks.items():
         if task.pins:
-            pins = some((f"{pin.name} ({pin.tid}) on {format_cpu_list(pin.cpus)}" for pin in task.pins), 4)
+            pins = first_of(
+                (f"{pin.name} ({pin.tid}) on {format_cpu_list(pin.cpus)}" for pin in task.pins), 4
+            )
             say(f"Placing {name} would override a pin, which `release` restores: {printable(pins)}.")
     say()
 

@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from rtaffinity.latency.trace.meter import Meter
 from rtaffinity.latency.trace.recorder import Recorder, explain
 from rtaffinity.model.batch import Batch
 from rtaffinity.model.members import Members, Thread
+from rtaffinity.tasks.procfs import Procfs
 
 MAX_THREADS = 1024
 _ORDINARY = (os.SCHED_OTHER, os.SCHED_BATCH, os.SCHED_IDLE)
@@ -19,7 +19,7 @@ _CHORES_NS = 1_000_000_000
 _NEW_FILTER_NS = 500_000_000  # Exchanging filters interrupts each CPU, so a churn of threads must wait.
 _PROBE_NS = 250_000_000
 _QUIET_NS = 2_000_000_000
-_TICK_NS = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
+_PROCFS = Procfs()
 
 
 class _Task:
@@ -49,7 +49,7 @@ class _Task:
         for thread, (then, ran_before) in list(self._unheard.items()):
             if ran_before is not None and now - then < _PROBE_NS:
                 continue
-            ran = None if self.meter.has_slept(thread.tid) else _cpu_time_if_runnable(thread)
+            ran = None if self.meter.has_slept(thread.tid) else _PROCFS.run_ns_if_runnable(thread)
             self.spinning.discard(thread)
             if ran is None:
                 del self._unheard[thread]
@@ -162,11 +162,3 @@ def _worth_tracing(members: Members) -> frozenset[Thread]:
     """Where some threads are real-time, the deadline is theirs."""
     threads = members.threads | {thread for thread, _ in members.left_alone}
     return frozenset(thread for thread in threads if thread.policy not in _ORDINARY) or threads
-
-
-def _cpu_time_if_runnable(thread: Thread) -> int | None:
-    try:
-        fields = Path(f"/proc/{thread.pid}/task/{thread.tid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return None
-    return (int(fields[11]) + int(fields[12])) * _TICK_NS if fields[:1] == [b"R"] else None
