@@ -1,5 +1,6 @@
 """The paper's three ways to learn a ranking, all on random forests, and the static orders to beat."""
 
+import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -28,7 +29,9 @@ def one_for_each(known: Runs, features: Floats, seed: int) -> Orders:
 def classification(known: Runs, features: Floats, seed: int) -> Orders:
     """Each order that occurs is a class."""
     orders, classes = np.unique(cheapest_first(known.costs), axis=0, return_inverse=True)
-    forest = RandomForestClassifier(**_FOREST, random_state=seed).fit(known.features, classes.ravel())
+    with warnings.catch_warnings():  # Many orders occur only once, which scikit-learn takes for a mistake.
+        warnings.filterwarnings("ignore", "The number of unique classes")
+        forest = RandomForestClassifier(**_FOREST, random_state=seed).fit(known.features, classes.ravel())
     return np.asarray(orders[forest.predict(features)])
 
 
