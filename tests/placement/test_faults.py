@@ -174,7 +174,7 @@ def test_a_full_disk_stops_trials_and_newcomers_but_no_undo(scene, run_dir, monk
     before = scene.accept(ACCEPTED)
     with Placer(run_dir) as placer:
         with monkeypatch.context() as patch:
-            patch.setattr(Journal, "_replace", full)
+            patch.setattr("rtaffinity.placement.journal.write_atomically", full)
             with pytest.raises(Error, match=r"cannot write the undo record .*: No space left"):
                 placer.apply(TRIAL, scene.members)
             placer.follow(scene.members | {"loop": scene.members["added"]})
