@@ -52,10 +52,8 @@ class Backoff:
 
     def _find(self, scenario: Scenario | None) -> _Failure | None:
         def is_same(failure: _Failure) -> bool:
-            return (
-                failure.scenario.same_as(scenario)
-                if failure.scenario and scenario
-                else failure.scenario is scenario
-            )
+            if failure.scenario and scenario:
+                return failure.scenario.same_as(scenario)
+            return failure.scenario is scenario
 
         return next(filter(is_same, self._failures), None)

@@ -122,7 +122,6 @@ class Desk:
 
     def _take_back(self) -> None:
         if self.site.rival and self.config.mode is not Mode.OBSERVE:
-            self._ground.note(
-                Decision("reapply", f"an operator asked, after someone changed {self.site.rival}")
-            )
+            reason = f"an operator asked, after someone changed {self.site.rival}"
+            self._ground.note(Decision("reapply", reason))
             self.site.reapply()

@@ -48,9 +48,8 @@ class Foresight:
 
     def add(self, tick: Tick, misses: int) -> None:
         site = self._site
-        self._ledger.add(
-            Entry(tick.now_s, misses, self._ahead if site.is_trying else site.held), site.phases.track
-        )
+        in_force = self._ahead if site.is_trying else site.held
+        self._ledger.add(Entry(tick.now_s, misses, in_force), site.phases.track)
 
     def is_turning(self, now_s: float) -> bool:
         """Whether the phase ends too soon for anything to be measured in it."""

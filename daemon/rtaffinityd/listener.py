@@ -5,7 +5,6 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from rtaffinity.tuning.plant import Decision
@@ -185,10 +184,11 @@ class Listener(_Watched):
         try:
             client, _ = self.socket.accept()
         except OSError:  # Out of descriptors, it would stay readable and the loop would spin.
-            return self._wait_for(0)
-        with suppress(OSError):
+            self._wait_for(0)
+            return
+        try:
             pool = self._choose_pool(client)
             pool.make_room()
             Connection(client, self, pool)
-            return None
-        return client.close()
+        except OSError:
+            client.close()

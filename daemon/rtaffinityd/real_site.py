@@ -38,29 +38,14 @@ class RealSite(Node):
 
     def restore(self) -> None:
         """After a reboot, hold again what was accepted. That is no change, so no gate applies."""
-        stored, here = self.ground.memory.held, self.view.host.fingerprint.to_dict()
+        stored = self.ground.memory.held
         if self.config.mode is Mode.OBSERVE or not stored:
-            return None
+            return
         stored = stored.among(self.view.members.keys())
         if self.held and self.held is not stored:
-            return self._give_back_unnamed(stored)
-        if self.held or not stored.placement:
-            return None
-        # A NIC may show up late, and the placement is checked by measurement in any case.
-        if differing := [key for key in here if key != "nics" and stored.hardware.get(key) != here[key]]:
-            return self._warn(
-                f"the stored placement is not applied, as the hardware's {differing[0]} changed"
-            )
-        if breach := find_breach(stored, self.view, frozenset()):
-            return self._warn(f"the stored placement is not applied: {breach}")
-        try:
-            self.hold(stored)
-            self.note(
-                Decision("restore", "the stored placement is applied", {"assignment": stored.assignment})
-            )
-        except (Error, Interrupted) as error:
-            self._warn(f"the stored placement is not applied: {error}")
-        return None
+            self._give_back_unnamed(stored)
+        elif not self.held and stored.placement:
+            self._hold_again(stored)
 
     def tick(self) -> Tick:
         tick = super().tick()
@@ -141,14 +126,27 @@ class RealSite(Node):
     def rest(self) -> None:
         self.sources.rest()
 
+    def _hold_again(self, stored: Held) -> None:
+        here = self.view.host.fingerprint.to_dict()
+        # A NIC may show up late, and the placement is checked by measurement in any case.
+        if differing := [key for key in here if key != "nics" and stored.hardware.get(key) != here[key]]:
+            self._warn(f"the stored placement is not applied, as the hardware's {differing[0]} changed")
+        elif breach := find_breach(stored, self.view, frozenset()):
+            self._warn(f"the stored placement is not applied: {breach}")
+        else:
+            try:
+                self.hold(stored)
+                numbers = {"assignment": stored.assignment}
+                self.note(Decision("restore", "the stored placement is applied", numbers))
+            except (Error, Interrupted) as error:
+                self._warn(f"the stored placement is not applied: {error}")
+
     def _watch_widths(self, usage: Mapping[str, Usage], now_s: float) -> None:
         held, squeezed = self.held, {}
         for task in self.config.tasks if held else ():
             assert held
-            members, width = (
-                self.view.members[task.name],
-                held.widths.get(task.name, len(self.view.host.cpus)),
-            )
+            members = self.view.members[task.name]
+            width = held.widths.get(task.name, len(self.view.host.cpus))
             used = usage.get(task.name, Usage())
             is_full = demand(used, len(members.threads)) > MAX_FILL * width
             if is_full and width < min(needed_width(task, members, used), len(self.view.host.cpus)):

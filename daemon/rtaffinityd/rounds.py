@@ -168,10 +168,9 @@ class Rounds:
                 stage.has_time = tick.now_s + SHORTEST_S <= outlook.earliest_end_s
                 sample = tick.sample if tick.sample and tick.sample.since_s >= from_s - WARM_UP_S else None
                 sample = sample and replace(sample, since_s=sample.since_s - round_.lag_s)
+                own_tick = replace(tick, now_s=tick.now_s - round_.lag_s, sample=sample, upsets=upsets)
                 try:
-                    round_.steps.send(
-                        replace(tick, now_s=tick.now_s - round_.lag_s, sample=sample, upsets=upsets)
-                    )
+                    round_.steps.send(own_tick)
                 except StopIteration as end:
                     return cast(Result, end.value)
                 recorded.append((tick.now_s, progress.measurements))
@@ -181,9 +180,8 @@ class Rounds:
             tick = yield
         # The trials that ended since the change were judged under the wrong load.
         changed_s = self._site.phases.start_s
-        progress.measurements = next(
-            (kept for at_s, kept in reversed(recorded) if at_s < changed_s), recorded[0][1]
-        )
+        earlier = (kept for at_s, kept in reversed(recorded) if at_s < changed_s)
+        progress.measurements = next(earlier, recorded[0][1])
         raise Interrupted(Upset(Cause.LOAD, f"phase {round_.phase.number} ended sooner than expected"))
 
     @property

@@ -107,11 +107,8 @@ def _task_status(site: RealSite, task: TaskConfig, tally: Tally | None, failure:
 
 def _cpus(site: RealSite, task: str) -> list[int]:
     members, placed = site.view.members[task], (site.ground.placer.in_force or {}).get(task)
-    if (
-        placed
-        and site.config.mode is not Mode.OBSERVE
-        and not any(drift.task == task for drift in site.drift)
-    ):
+    has_drifted = any(drift.task == task for drift in site.drift)
+    if placed and site.config.mode is not Mode.OBSERVE and not has_drifted:
         return sorted(placed)
     cpus = {cpu for irq in members.irqs for cpu in site.view.host.irqs[irq].cpus}
     return sorted(cpus | present_cpus(members))

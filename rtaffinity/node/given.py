@@ -82,10 +82,10 @@ class Given:
 
     def _choose(self, problem: Problem, preferred: Assignment) -> Assignment | None:
         policy, knowledge = self.file.policy, self._knowledge(problem)
-        found = choose_assignment(policy, problem, preferred, knowledge)
-        return found or choose_assignment(
-            _without_silent_traffic(policy, Evaluator(problem, knowledge)), problem, preferred, knowledge
-        )
+        if found := choose_assignment(policy, problem, preferred, knowledge):
+            return found
+        relaxed = _without_silent_traffic(policy, Evaluator(problem, knowledge))
+        return choose_assignment(relaxed, problem, preferred, knowledge)
 
     def _knowledge(self, problem: Problem) -> tuple[Relation, ...]:
         """The operator's relations are tables over the online CPUs, and may rest on the interrupts."""

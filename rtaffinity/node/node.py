@@ -126,10 +126,9 @@ class Node:
     @property
     def interval_s(self) -> float:
         """How soon the next tick is due."""
-        watches_ceiling = self._is_trying and self.config.trials.ceiling_us
-        return (
-            min(self.sources.interval_s, CEILING_INTERVAL_S) if watches_ceiling else self.sources.interval_s
-        )
+        if self._is_trying and self.config.trials.ceiling_us:
+            return min(self.sources.interval_s, CEILING_INTERVAL_S)
+        return self.sources.interval_s
 
     def tick(self) -> Tick:
         tick = self.senses.tick()
@@ -183,9 +182,8 @@ class Node:
         start = ground.memory.imported.starting_point(config)
         present = {task.name for task in scenario.problem.tasks}
         absent = tuple(Task(t.name, t.role, kind=t.kind) for t in config.tasks if t.name not in present)
-        self._advisor = ChildAdvisor(
-            Brief(scenario, config.strategy, config.knowledge, ground.state_dir, start, absent)
-        )
+        brief = Brief(scenario, config.strategy, config.knowledge, ground.state_dir, start, absent)
+        self._advisor = ChildAdvisor(brief)
         return self._advisor
 
     def gate(self) -> Future[str | None]:

@@ -61,9 +61,8 @@ def idle_problem(view: View, inspector: Inspector, absent_too: bool = False) -> 
         return {place: group for place, group in groups.items() if len(group) > 1}
 
     together, apart = among(config.together), among(config.apart)
-    problem = Problem(
-        view.host.cpus, view.wiring.interrupts, tasks, (*together.values(),), (*apart.values(),)
-    )
+    constraints = tuple(together.values()), tuple(apart.values())
+    problem = Problem(view.host.cpus, view.wiring.interrupts, tasks, *constraints)
     if tasks and Space(problem).any() is None:
         raise _first_impossible(problem, together, apart)
     return problem

@@ -81,9 +81,9 @@ class View:
         ]
 
     def _matches_immovable(self, pattern: str | None) -> bool:
-        return bool(
-            pattern and self.wiring.immovable and not self.wiring.faults and self.host.irqs_matching(pattern)
-        )
+        if not pattern or not self.wiring.immovable or self.wiring.faults:
+            return False
+        return bool(self.host.irqs_matching(pattern))
 
     def _join(self) -> Mapping[str, Members]:
         return {**self._threads, **{name: Members(irqs=irqs) for name, irqs in self.wiring.irqs.items()}}

@@ -54,10 +54,9 @@ def wire(tasks: Sequence[TaskConfig], host: Host, refused: Mapping[int, str]) ->
             except InputError as error:
                 faults.append(_placed(task, error))
     network = host.interrupts(named[Role.CRITICAL], named[Role.BACKGROUND], moving)
-    interrupts = Interrupts(
-        network.critical | fixed[Role.CRITICAL], network.background | fixed[Role.BACKGROUND]
-    )
-    return Wiring(irqs, interrupts, own, immovable, faults)
+    critical = network.critical | fixed[Role.CRITICAL]
+    background = network.background | fixed[Role.BACKGROUND]
+    return Wiring(irqs, Interrupts(critical, background), own, immovable, faults)
 
 
 def _placed(task: TaskConfig, error: InputError) -> InputError:

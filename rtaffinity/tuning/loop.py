@@ -30,10 +30,9 @@ def search(
     rig = Rig(plant, job, progress)
     improve = improve or not job.has_deadline
     baseline = None
+    share = SCREEN if improve or must_move else 1
+    plan = Plan(job.limits.window_s, share, is_eager=False, needs_percentile=True)
     try:
-        plan = Plan(
-            job.limits.window_s, SCREEN if improve or must_move else 1, is_eager=False, needs_percentile=True
-        )
         baseline = yield from rig.baseline(plan)
         plant.note(Decision("baseline", str(baseline), _numbers(baseline)))
         if baseline.ending is Ending.UNKNOWN:
@@ -104,17 +103,15 @@ class _Search:
         while assignment := (yield from self._next()):
             bar = CONTENDER * min(map(self._score, [self._baseline, *self._progress.measurements]))
             bars_us = {name: bar * scale_us for name, scale_us in self._scales_us.items()}
-            yield from self._measure(
-                assignment, replace(self._plan, share=SCREEN, bars_us=bars_us, is_eager=False)
-            )
+            screening = replace(self._plan, share=SCREEN, bars_us=bars_us, is_eager=False)
+            yield from self._measure(assignment, screening)
         challenger = yield from self._choose_challenger()
         if challenger is None:
             return Result(outcome, "no placement came near the one in force, which stays", self._baseline)
         legs = yield from self._duel(challenger)
         if not legs:
-            return Result(
-                outcome, "the best placement failed when tried again; nothing was changed", self._baseline
-            )
+            reason = "the best placement failed when tried again; nothing was changed"
+            return Result(outcome, reason, self._baseline)
         baseline, winner = (reduce(add, side) for side in zip(*legs, strict=True))
         legs_won = sum(self._score(theirs) < self._score(ours) for ours, theirs in legs)
         if not (self._beats(winner, baseline) and legs_won > len(legs) / 2 and winner.meets_deadlines):

@@ -169,6 +169,7 @@ class Rig:
 
     def _why_unmeasurable(self, window: Window, tick: Tick) -> str | None:
         longest_s = window.plan.longest_s or DEFAULT_LONGEST_S
+        is_rate_known = tick.now_s - window.start_s > RATE_KNOWN_S
         for name, task in window.tasks.items():
             goal, samples, rate = task.tally.goal, task.tally.samples, task.rate_per_s(tick.now_s)
             needs = f"p{goal.percentile:g} needs {goal.fewest_samples}"
@@ -180,13 +181,9 @@ class Rig:
             elif tick.now_s - task.heard_s > UNHEARD_S:
                 cause = tick.failures.get(name, "check that it runs, and its `latency` source")
                 return f"{name} gave no samples for {UNHEARD_S:g} s: {cause}"
-            elif (
-                tick.now_s - window.start_s > RATE_KNOWN_S
-                and 0 < rate * longest_s < 0.8 * goal.fewest_samples
-            ):
-                remedy = (
-                    f"set trials.window to {1.2 * goal.fewest_samples / rate:.0f}s or lower the percentile"
-                )
+            elif is_rate_known and 0 < rate * longest_s < 0.8 * goal.fewest_samples:
+                enough_s = 1.2 * goal.fewest_samples / rate
+                remedy = f"set trials.window to {enough_s:.0f}s or lower the percentile"
                 return f"{name} gives {rate:.3g} samples a second and {needs}; {remedy}"
         return None
 

@@ -74,7 +74,8 @@ class OperatorServer:
         try:
             call = Call.parse(request)
         except ValueError as error:
-            return connection.send([_bad_request(str(error))], last=True)
+            connection.send([_bad_request(str(error))], last=True)
+            return
         access = next(access for access, pool in self._pools.items() if pool is connection.pool)
         try:
             pieces = self._methods.answer(call, access, connection)
@@ -84,7 +85,8 @@ class OperatorServer:
             pieces = [Refusal(f"{INTERFACE}.Failed", message=error.message, remedy=error.remedy).message]
         except OSError as error:
             pieces = [Refusal(f"{INTERFACE}.Failed", message=str(error)).message]
-        return None if call.oneway else connection.send(pieces)
+        if not call.oneway:
+            connection.send(pieces)
 
 
 def _bad_request(why: str) -> bytes:
