@@ -13,9 +13,10 @@ from rtaffinity.node.release import RELEASED, release
 from rtaffinity.placement import Released
 from rtaffinity.tuning.job import Job
 from rtaffinity.tuning.plant import Decision, Tick
+from rtaffinityd.activity import State
 from rtaffinityd.real_site import RealSite
 from rtaffinityd.status import Status, TaskStatus, read_status, read_tasks
-from rtaffinityd.supervisor import State, Supervisor
+from rtaffinityd.supervisor import Supervisor
 
 
 class Desk:

@@ -8,9 +8,10 @@ from rtaffinity.model.goal import Verdict
 from rtaffinity.model.problem import Assignment, Role
 from rtaffinity.model.tally import Tally
 from rtaffinity.node.view import present_cpus
+from rtaffinityd.activity import State
 from rtaffinityd.phase_status import NodePhase, TaskPhase, node_phase, task_phase
 from rtaffinityd.real_site import RealSite
-from rtaffinityd.supervisor import State, Supervisor
+from rtaffinityd.supervisor import Supervisor
 from rtaffinityd.vigil import Vigil
 
 

@@ -2,11 +2,11 @@ from dataclasses import replace
 from itertools import pairwise
 
 import pytest
+from rtaffinityd.activity import State
 
 from rtaffinity.config.values import Mode
 from rtaffinity.errors import Error
 from rtaffinity.tuning.plant import Cause, Upset
-from rtaffinityd.supervisor import State
 from tests.daemon.simulated import SimulatedSite
 from tests.tuning.simulated import BAD, GOOD, Behaviour, only, slower
 

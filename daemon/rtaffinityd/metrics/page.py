@@ -16,11 +16,11 @@ from rtaffinity.cpulist import format_cpu_list
 from rtaffinity.model.goal import Verdict
 from rtaffinity.phases.tasks import Level
 from rtaffinity.text import printable
+from rtaffinityd.activity import State
 from rtaffinityd.desk import Desk
 from rtaffinityd.metrics.cost import Cost
 from rtaffinityd.metrics.counts import BOUNDS_US, Counts, TaskCounts
 from rtaffinityd.status import Status
-from rtaffinityd.supervisor import State
 
 _SAMPLES_PER_PIECE = 150
 _MAX_RULE_CHARACTERS = 1000
