@@ -1,3 +1,4 @@
+import fcntl
 import os
 import shutil
 import subprocess
@@ -38,6 +39,14 @@ def shared():
 def root():
     if os.geteuid() != 0:
         pytest.skip("needs root")
+
+
+@pytest.fixture
+def sole_hog(tmp_path_factory):
+    """Tests that part a loop from a real-time load take turns, or each would find the other's load."""
+    with (tmp_path_factory.getbasetemp().parent / "hog.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 @pytest.fixture

@@ -26,7 +26,9 @@ def tune(cli, scene):
     return json.loads(done.stdout), done.stderr
 
 
-def test_stock_cyclictest_is_traced_and_parted_from_a_load_whether_that_is_managed_or_not(cli, scene):
+def test_stock_cyclictest_is_traced_and_parted_from_a_load_whether_that_is_managed_or_not(
+    sole_hog, cli, scene
+):
     free, taken = scene.cpus
     with (
         running(sys.executable, "-Sc", LOAD, priority=2, cpu=taken) as load,

@@ -31,7 +31,8 @@ def mistake(line):
     except (click.MissingParameter, click.BadOptionUsage):
         return None  # Prose names a command or an option without its arguments.
     except click.UsageError as error:
-        return error.format_message()
+        is_absent_file = isinstance(error, click.BadParameter) and isinstance(error.param.type, click.Path)
+        return None if is_absent_file else error.format_message()
     return None
 
 
