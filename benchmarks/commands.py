@@ -24,7 +24,7 @@ import psutil
 
 from benchmarks.follow import crowd
 from benchmarks.replies import scrape
-from benchmarks.rig import free_port, open_scene, start_daemon
+from benchmarks.rig import eventually, free_port, open_scene, start_daemon
 from rtaffinity import control, paths
 from rtaffinity.model.problem import Role, Task
 from rtaffinity.model.trial import Trial
@@ -146,7 +146,8 @@ def live(scene: Any, size: Size, cleanup: ExitStack) -> Iterator[Cost]:
     for line in ("init -o new.yaml", f"check {config}", f"import rule.pl {config}"):
         yield command(folder, line)
     daemon = start_daemon(cleanup, scene)
-    daemon.wait_until(lambda status: status["assignment"])
+    # It answers nobody while it moves 20,000 threads.
+    eventually(lambda: control.call("Status", patience_s=300)["assignment"], within_s=600)
     for _ in range(size.decisions):
         control.call("Pause", reason="The arm is enabled. " * 10)
     for method in ("Resume", "Status", "Policy", "History", "Watch", "/metrics", "Pause"):
