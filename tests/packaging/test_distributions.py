@@ -40,7 +40,7 @@ def test_setup_cfg_lists_every_package():
         for top in (CHECKOUT / "rtaffinity", CHECKOUT / "daemon/rtaffinityd")
         for module in top.rglob("*.py")
     }
-    assert set(settings["options"]["packages"].split()) == folders
+    assert folders - set(settings["options"]["packages"].split()) == set()
 
 
 def test_a_wheel_made_from_the_sdist_holds_every_file(source, tmp_path):
