@@ -16,8 +16,8 @@ def find_breach(held: Held, view: View, present: Set[str]) -> str | None:
             return f"task {task.name} is placed on CPUs {format_cpu_list(cpus)}, outside its `cpus`"
         meant = held.widths.get(task.name, len(cpus))
         if task.width and not len(cpus) <= min(task.width, len(view.host.cpus)) <= meant:
-            placed = format_cpu_list(cpus)
-            return f"task {task.name} is placed on CPUs {placed}, and its `width` is {task.width}"
+            shown = format_cpu_list(cpus)
+            return f"task {task.name} is placed on CPUs {shown}, and its `width` is {task.width}"
     for constraint in (*config.together, *config.apart):
         placed = [name for name in constraint.tasks if name in placement]
         sets = [placement[name] for name in placed]

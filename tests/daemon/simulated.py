@@ -1,8 +1,9 @@
 """A simulated node under the real supervisor."""
 
+from rtaffinityd.supervisor import Supervisor
+
 from rtaffinity.config.values import Mode
 from rtaffinity.node.memory import Held
-from rtaffinityd.supervisor import Supervisor
 from tests.tuning.simulated import SimulatedPlant
 
 

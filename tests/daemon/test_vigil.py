@@ -1,8 +1,8 @@
 import numpy as np
+from rtaffinityd.vigil import Stream
 
 from rtaffinity.model.batch import Batch
 from rtaffinity.model.goal import Goal
-from rtaffinityd.vigil import Stream
 
 
 def test_misses_from_before_a_slow_move_raise_no_alarm():
