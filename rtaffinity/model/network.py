@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 
+_RATE = 0.02
 _MOMENTUM, _SCALE_MOMENTUM = 0.9, 0.999  # Adam's usual settings.
 
 
@@ -22,9 +23,7 @@ class Network:
     def predict(self, inputs: Floats) -> Floats:
         return self._forward(inputs)[1]
 
-    def fit(
-        self, inputs: Floats, targets: Floats, *, steps: int = 200, rate: float = 0.02, decay: float = 1e-3
-    ) -> None:
+    def fit(self, inputs: Floats, targets: Floats, *, steps: int = 200, decay: float = 1e-3) -> None:
         """Lower the squared error with Adam, on from the present weights."""
         mean, square = np.zeros_like(self.weights), np.zeros_like(self.weights)
         for step in range(1, steps + 1):
@@ -32,7 +31,7 @@ class Network:
             mean += (1 - _MOMENTUM) * (gradient - mean)
             square += (1 - _SCALE_MOMENTUM) * (gradient**2 - square)
             scale = np.sqrt(square / (1 - _SCALE_MOMENTUM**step)) + 1e-8
-            self.weights -= rate * mean / (1 - _MOMENTUM**step) / scale
+            self.weights -= _RATE * mean / (1 - _MOMENTUM**step) / scale
 
     def gradient(self, inputs: Floats, targets: Floats) -> Floats:
         """Of half the mean squared error, by `weights`."""
