@@ -12,6 +12,8 @@ from hypothesis import settings
 
 from tests.scene import Scene
 
+# As in the daemon: on a busy machine, BLAS threads spend most of their time waiting.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
