@@ -10,10 +10,12 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import yaml
@@ -27,7 +29,7 @@ from rtaffinity.phases.tasks import Level
 
 CYCLER = Path(__file__).parents[1] / "tests/phases/cycler.py"
 PHASES, LEARNING = 17, 9
-PRELUDE_S = (25, 25)  # One search under each load, so that reacting has both placements to go to.
+PATIENCE_S = 180
 BLIND = "from rtaffinity.phases.tracker import Tracker; Tracker._outlook = lambda *_: None\n"
 DAEMON = "from rtaffinityd.main import main; main()"
 
@@ -36,28 +38,36 @@ def run(lengths_s: list[float], foresees: bool) -> list[int]:
     """The misses and the moves after the phases that are left for learning."""
     cpus = sorted(os.sched_getaffinity(0))[:2]
     with tempfile.TemporaryDirectory(prefix="rta-") as home, ExitStack() as stack:
+        name, config, log = Path(home).name, Path(home, "rtaffinity.yaml"), Path(home, "daemon.log")
         env = os.environ | {"RTAFFINITY_RUN_DIR": f"{home}/run", "RTAFFINITY_STATE_DIR": f"{home}/state"}
-        stack.callback(
-            subprocess.run, [sys.executable, "-m", "rtaffinity", "release"], env=env, capture_output=True
+
+        def start(*arguments: object, **options: Any) -> subprocess.Popen[str]:
+            command = [sys.executable, *map(str, arguments)]
+            process = stack.enter_context(subprocess.Popen(command, env=env, text=True, **options))
+            stack.callback(process.terminate)
+            return process
+
+        release = [sys.executable, "-m", "rtaffinity", "release"]
+        stack.callback(subprocess.run, release, env=env, capture_output=True)
+        task = {"match": {"cmdline": f"*cycler.py {name} *"}, "deadline": "200us", "latency": "reported"}
+        config.write_text(
+            yaml.safe_dump({"mode": "tune", "cpus": cpus, "tasks": {name: task | {"percentile": 99}}})
         )
-        command = [sys.executable, str(CYCLER), "loop", *map(str, (*cpus, *PRELUDE_S, *lengths_s))]
-        cycler = stack.enter_context(subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True))
-        stack.callback(cycler.kill)
-        task = {"match": {"pid": cycler.pid}, "deadline": "200us", "percentile": 99, "latency": "reported"}
-        config = Path(home, "rtaffinity.yaml")
-        config.write_text(yaml.safe_dump({"mode": "tune", "cpus": cpus, "tasks": {"loop": task}}))
-        command = [sys.executable, "-c", DAEMON if foresees else BLIND + DAEMON, "--config", str(config)]
-        log = stack.enter_context(Path(home, "daemon.log").open("w"))
-        daemon = stack.enter_context(subprocess.Popen(command, env=env, stderr=log))
-        stack.callback(daemon.terminate)
-        os.setpriority(os.PRIO_PROCESS, daemon.pid, -10)  # Other work on this host is no part of the test.
-        assert cycler.stdout
-        for _ in PRELUDE_S:
-            cycler.stdout.readline()
-        daemon.send_signal(signal.SIGHUP)  # It keeps what is stored, and forgets the prelude's phases.
-        by_phase = np.loadtxt(cycler.stdout, dtype=int)
+        script = DAEMON if foresees else BLIND + DAEMON
+        daemon = start("-c", script, "--config", config, stderr=stack.enter_context(log.open("w")))
+        # First one search under each load, so that reacting has both placements to go to.
+        for results, steady_s in enumerate([(PATIENCE_S,), (0, PATIENCE_S)], 1):
+            steady = start(CYCLER, name, *cpus, *steady_s, stdout=subprocess.DEVNULL)
+            while log.read_text().count("every deadline is met") < results:
+                if steady.poll() is not None:
+                    sys.exit(f"no placement was found:\n{log.read_text()}")
+                time.sleep(0.5)
+            steady.terminate()
+        cycler = start(CYCLER, name, *cpus, *lengths_s, stdout=subprocess.PIPE)
+        daemon.send_signal(signal.SIGHUP)  # It keeps what is stored, and forgets the phases so far.
+        by_phase = np.loadtxt(cycler.communicate()[0].splitlines(), dtype=int)
         if daemon.poll() is not None:
-            sys.exit(Path(log.name).read_text())
+            sys.exit(log.read_text())
     print(f"foresight {foresees}, misses by phase: {by_phase[:, 0]}", file=sys.stderr)
     return [int(total) for total in by_phase[LEARNING:].sum(axis=0)]
 
