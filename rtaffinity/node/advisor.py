@@ -31,6 +31,8 @@ class Brief:
     """A policy file whose placements are tried first."""
     absent: tuple[Task, ...] = ()
     """The configured tasks that the scenario lacks, of which that policy may speak."""
+    reused: frozenset[int] = frozenset()
+    """The stored searches that were applied again since the last one. Only a search writes to flash."""
 
 
 class ChildAdvisor:

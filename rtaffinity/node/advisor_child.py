@@ -71,6 +71,7 @@ class Counsel:
                     self._brief.knowledge,
                 )
                 experience = replace(experience, policy=policy)
+            self._store.mark_used(self._brief.reused)
             experience = replace(experience, id=self._store.save(experience))
             if experience.assignment:
                 self._store.mark_accepted(experience.id)

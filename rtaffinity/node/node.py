@@ -86,6 +86,7 @@ class Node:
         self._placer = ground.placer
         self._gate = Gate(config.trials)
         self._advisor: ChildAdvisor | None = None
+        self._reused: frozenset[int] = frozenset()
         self._is_trying = False
         self._said: set[str] = set()
         self._rivals_due_s = 0.0
@@ -182,7 +183,8 @@ class Node:
         start = ground.memory.imported.starting_point(config)
         present = {task.name for task in scenario.problem.tasks}
         absent = tuple(Task(t.name, t.role, kind=t.kind) for t in config.tasks if t.name not in present)
-        brief = Brief(scenario, config.strategy, config.knowledge, ground.state_dir, start, absent)
+        reused, self._reused = self._reused, frozenset()
+        brief = Brief(scenario, config.strategy, config.knowledge, ground.state_dir, start, absent, reused)
         self._advisor = ChildAdvisor(brief)
         return self._advisor
 
@@ -231,6 +233,8 @@ class Node:
             finally:
                 self.revert()
         self.ground.memory.hold(held, soon)
+        if held.experience_id and not soon:
+            self._reused |= {held.experience_id}
 
     def start_window(self, seconds: float) -> None:
         self.sources.start_window(seconds)

@@ -142,7 +142,9 @@ class Systemd:
                 self.close()
             raise Error(
                 f"cannot reach systemd over D-Bus: {str(error) or 'no answer'}",
-                "install and start the system bus (dbus)",
+                "try again when it is less busy"
+                if isinstance(error, TimeoutError)
+                else "install and start dbus",
             ) from error
 
 

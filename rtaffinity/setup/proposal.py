@@ -80,8 +80,9 @@ def _tasks_of(program: _Program) -> Iterator[Proposed]:
         period_us, notes = _period_us(threads), [_describe(program, threads)]
         reason = _why_not(program, threads, has_livelier=not period_us and bool(_period_us(real_time)))
         notes += filter(None, [reason or _ADVICE.get(program.name)])
-        source = Source.WAKEUP if program.name == "cyclictest" else Source.RESPONSE
-        task = TaskConfig(name if len(loops) > 1 else program.name, match, Role.CRITICAL, latency=source)
+        task = TaskConfig(
+            name if len(loops) > 1 else program.name, match, Role.CRITICAL, latency=Source.RESPONSE
+        )
         yield Proposed(task, tuple(notes), period_us, is_active=not reason)
     ordinary = [thread for thread in program.threads if not thread.is_real_time]
     if not real_time or sum(thread.running for thread in ordinary) >= BUSY_CPUS:

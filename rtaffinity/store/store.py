@@ -1,6 +1,6 @@
 """What is kept of each search, and how it is found again."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -73,6 +73,12 @@ class Store:
         change = f"UPDATE scenario SET accepted = (id IS :id) WHERE {is_wrong}"
         if self._database.read(lambda db: db.execute(due, {"id": id}).fetchone(), None):
             self._database.write(lambda db: db.execute(change, {"id": id}))
+
+    def mark_used(self, ids: Collection[int]) -> None:
+        """They were applied again, so they are the last to be dropped for room."""
+        change = f"UPDATE scenario SET used = {_NEXT_EVENT} WHERE id = ?"
+        if ids:
+            self._database.write(lambda db: db.executemany(change, ((id,) for id in ids)))
 
     def _first(self, condition: str, *values: int) -> Experience | None:
         query = f"SELECT id FROM scenario WHERE {condition} ORDER BY saved DESC"

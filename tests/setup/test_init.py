@@ -142,7 +142,7 @@ def test_cyclictest_is_one_task_measured_by_its_wake_ups(written, tmp_path):
         finally:
             process.kill()
     [task] = config.tasks
-    assert (task.match, task.latency) == (Match(exe=program, policy=os.SCHED_FIFO), Source.WAKEUP)
+    assert (task.match, task.latency) == (Match(exe=program, policy=os.SCHED_FIFO), Source.RESPONSE)
     assert len(members["cyclictest"]) == 2
 
 
