@@ -51,7 +51,7 @@ def test_blind_search_is_predicted_to_cost_more_in_a_larger_space():
     def cost(given):
         return next(ranked.cost for ranked in shipped_ranker().rank(given) if ranked.strategy == "random")
 
-    assert cost(problem(2, 1, 1)) < cost(problem(16, 4, 12))
+    assert cost(problem(2, 1, 1)) < cost(problem(16, 4, 12)) / 2
 
 
 def test_a_file_that_holds_a_pickle_is_refused():
