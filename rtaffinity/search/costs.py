@@ -20,6 +20,7 @@ FREEDOM = 4.0
 STAGES = 6
 _LEAPS = 5
 _STEP = 0.5
+_BLAMED_SPREAD = 0.3  # Of the usual spread: the miss itself tells what its culprit costs.
 _MAX_LOG_COST = 20  # A leap that goes astray must not overflow.
 
 
@@ -32,20 +33,35 @@ class Explanations:
     wiring: NDArray[np.intp]
     deviation: Floats
     """Of the log costs from those usual for the kind, scaled so that its prior is standard normal."""
+    blamed: Floats
+    """What the culprits of gross misses roughly cost, in place of the usual. 0 for other mechanisms."""
 
     @staticmethod
     def draw(prior: Prior, wiring_odds: list[float], count: int, rng: np.random.Generator) -> "Explanations":
         cell = _systematic(np.outer(wiring_odds, prior.odds).ravel(), count, rng)
         wiring, kind = np.divmod(cell, len(prior.odds))
-        return Explanations(prior, kind, wiring, rng.standard_normal((count, len(prior.root)), np.float32))
+        deviation = rng.standard_normal((count, len(prior.root)), np.float32)
+        return Explanations(prior, kind, wiring, deviation, np.zeros_like(deviation))
 
     def __getitem__(self, index: NDArray[np.intp] | slice) -> "Explanations":
-        return Explanations(self.prior, self.kind[index], self.wiring[index], self.deviation[index])
+        return Explanations(
+            self.prior, self.kind[index], self.wiring[index], self.deviation[index], self.blamed[index]
+        )
 
     @cached_property
     def costs(self) -> Floats:
-        logs = self.prior.means[self.kind] + self.deviation @ self.prior.root.T
+        means = np.log(self.blamed, out=self.prior.means[self.kind], where=self.blamed > 0)
+        logs = means + self._spread * (self.deviation @ self.prior.root.T)
         return np.asarray(np.exp(logs.clip(-_MAX_LOG_COST, _MAX_LOG_COST)))
+
+    @property
+    def slopes(self) -> Floats:
+        """Of each cost by its own deviation, before the prior's root mixes them."""
+        return self.costs * self._spread
+
+    @cached_property
+    def _spread(self) -> Floats:
+        return np.where(self.blamed > 0, np.float32(_BLAMED_SPREAD), np.float32(1))
 
     @cached_property
     def blocks(self) -> list[slice]:
@@ -78,13 +94,13 @@ class Likelihood:
         pull = residuals @ self.whitener / (variance[:, None] * latency)
         by_cost = np.vstack([pull[block] @ self.exposures[:, at] for at, block in enumerate(samples.blocks)])
         log = np.log(variance) * np.float32(-(FREEDOM + len(self.observed)) / 2)
-        return log, (by_cost * samples.costs) @ samples.prior.root
+        return log, (by_cost * samples.slopes) @ samples.prior.root
 
     def curvature(self, samples: Explanations) -> NDArray[np.float64]:
         """The Gauss-Newton matrix, averaged over the samples."""
         latency, _, variance = self.misfit(samples)
         slopes = (
-            self.exposures[:, samples.wiring].swapaxes(0, 1) * samples.costs[:, None] / latency[..., None]
+            self.exposures[:, samples.wiring].swapaxes(0, 1) * samples.slopes[:, None] / latency[..., None]
         )
         slopes = self.whitener @ slopes / np.sqrt(variance * len(variance))[:, None, None]
         flat = (slopes.reshape(-1, slopes.shape[2]) @ samples.prior.root).astype(np.float64)

@@ -13,7 +13,7 @@ Doubles = NDArray[np.float64]
 
 NOISE = 0.025
 ROUGH_NOISE = 0.35  # Of a trial that was cut short, or whose latency is known only to be bad.
-NOISE_PER_EXCESS = 0.08  # Far from the best, the details say little about what happens near it.
+LEEWAY_PER_EXCESS = 0.08  # Far from the best, the details say little about what happens near it.
 IMPROVEMENT = 0.93  # A task with no deadline aims at this share of its latency in the best trial.
 _MAX_LOG_RATIO = 14  # A million times the deadline.
 _FAILURE = 0.7  # How far above its aim and the median a task counts that starved or never finished.
@@ -48,10 +48,10 @@ class Evidence:
         np.clip(self.values, -_MAX_LOG_RATIO, _MAX_LOG_RATIO, out=self.values)
         self.worst = np.fmax.reduce(self.values, axis=1, initial=-np.inf)
         self.worst[np.isinf(self.worst)] = np.inf
+        self.noise = np.where(failed | rough[:, None], ROUGH_NOISE, NOISE)
         excess = self.values - np.fmin.reduce(self.values, axis=0, initial=np.inf)
-        self.noise = np.hypot(
-            np.where(failed | rough[:, None], ROUGH_NOISE, NOISE), NOISE_PER_EXCESS * excess
-        )
+        self.leeway = np.hypot(self.noise, LEEWAY_PER_EXCESS * excess)
+        """How far each value may be off as a guide to other placements."""
 
     def most_telling(self, count: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
         """The trial and task of at most `count` values, favouring good or late trials and bad values."""

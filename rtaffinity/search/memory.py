@@ -45,7 +45,7 @@ def observe(viewer: Viewer, evidence: Evidence, trials: Sequence[Trial], most: i
     names = [task.name for task in viewer.problem.tasks]
     rows = np.array([[position[trials[at].assignment[name]] for name in names] for at in used], dtype=np.intp)
     views = viewer.views(rows.reshape(len(used), len(names)), evidence.tasks)[task * len(used) + row]
-    return Observations(views, evidence.values[trial, task], np.diag(evidence.noise[trial, task] ** 2))
+    return Observations(views, evidence.values[trial, task], np.diag(evidence.leeway[trial, task] ** 2))
 
 
 def recall(

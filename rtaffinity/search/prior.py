@@ -67,6 +67,15 @@ MECHANISMS = {
 }
 """For each kind, the median of log(cost / the latency with no cost at all)."""
 
+BLOCKERS = (
+    "a background task on its CPU",
+    "critical tasks on its CPU",
+    "background interrupts on its CPU",
+    "unmanaged real-time load on its CPU",
+    "a CPU that is not isolated",
+)
+"""The usual culprits of a gross miss: they can keep a task off its CPU for as long as something else runs."""
+
 SPREAD = 1.4  # Of each log cost: one in six costs four times its median or more.
 COMMON_SPREAD = 0.5  # Of all of them together: on some machines placement matters more.
 

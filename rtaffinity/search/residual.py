@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from rtaffinity.search.blame import Blame
 from rtaffinity.search.evidence import Evidence
 from rtaffinity.search.mechanisms import Floats
 from rtaffinity.search.views import Views
@@ -11,6 +12,8 @@ from rtaffinity.search.views import Views
 DOUBT_PER_TRIAL = 0.06
 HIDDEN_SHARE = 0.25
 """Of the best trial's distance from its aim, how much may be due to the CPU that a task is on."""
+GROSS_SHARE = 0.4
+"""The standard deviation of hidden causes, as a share of a gross miss that is left to them."""
 _EXPLICABLE = 0.3  # A distance from the aim that the mechanisms commonly account for.
 
 
@@ -51,6 +54,15 @@ class Residual:
             interplay=self.interplay * doubt,
             own_interplay=self.own_interplay * doubt,
             own_cpu=self.own_cpu + min(hidden, 0.5),
+        )
+
+    def allowing(self, blame: Blame) -> "Residual":
+        """A gross miss that no mechanism explains is due to one CPU, or to one task as a neighbour."""
+        return replace(
+            self,
+            offset=max(self.offset, blame.largest),
+            company=max(self.company, GROSS_SHARE * blame.unexplained),
+            own_cpu=max(self.own_cpu, GROSS_SHARE * blame.unexplained),
         )
 
     def between(self, these: Views, those: Views) -> Floats:

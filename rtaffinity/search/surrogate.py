@@ -5,7 +5,7 @@ kept; its covariance holds whatever those leave unexplained.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +15,10 @@ from rtaffinity.model.problem import Problem
 from rtaffinity.model.relations import Relation
 from rtaffinity.model.space import Rows
 from rtaffinity.model.trial import Trial
+from rtaffinity.search.blame import Blame
 from rtaffinity.search.costs import Explanations, Likelihood, explain
 from rtaffinity.search.evidence import IMPROVEMENT, Evidence
+from rtaffinity.search.measured import Measured
 from rtaffinity.search.mechanisms import Floats
 from rtaffinity.search.memory import Observations, observe, recall
 from rtaffinity.search.prior import PRIOR, Prior
@@ -28,8 +30,9 @@ Doubles = NDArray[np.float64]
 SAMPLES = 288
 MAX_OBSERVATIONS = 96
 NEAR_BEST = np.log(1.1)
+OUTLIER = np.log(2)
 _VIEWS_AT_ONCE = 2048
-_USUAL_LOG_LATENCY = 0.5  # Relative to no cost at all. It only centres the offset's broad prior.
+_USUAL_LOG_LATENCY = 0.5  # Relative to no cost at all. It only centres broad priors.
 _PROBIT_TO_LOGIT = 1.7
 _LUCK = 0.015  # Less than a trial's noise: a near copy of a failed placement is not worth a gamble.
 
@@ -87,24 +90,29 @@ class Surrogate:
         self._seen = Observations.join([present, *recall(self._viewer, present, past, len(trials))])
         self.anchored = len(self._seen.values) > 0
         """Whether anything tells how high the latencies are, and not just how they differ."""
+        self._measured = Measured(problem, trials, self.evidence)
+        drawn = Explanations.draw(prior, [*self._viewer.mechanisms.wirings.values()], SAMPLES, self._rng)
+        blame = Blame.of(self._seen, drawn.wiring, self._rng)
         self._residual = (
-            Residual().given(self.evidence) if self.anchored else Residual(offset=0, task_offset=0)
+            Residual().given(self.evidence).allowing(blame)
+            if self.anchored
+            else Residual(offset=0, task_offset=0)
         )
-        self._condition(prior)
+        self._condition(replace(drawn, blamed=blame.costs * np.float32(np.exp(_USUAL_LOG_LATENCY))))
 
-    def _condition(self, prior: Prior) -> None:
+    def _condition(self, drawn: Explanations) -> None:
         seen = self._seen
         self._offset = float(seen.values.mean()) - _USUAL_LOG_LATENCY if self.anchored else 0.0
         observed = (seen.values - self._offset).astype(np.float32)
         covariance = self._residual.between(seen.views, seen.views) + seen.noise
         self._whitener = np.linalg.inv(np.linalg.cholesky(covariance)).astype(np.float32)
         likelihood = Likelihood(np.ascontiguousarray(seen.views.exposures), observed, self._whitener)
-        drawn = Explanations.draw(prior, [*self._viewer.mechanisms.wirings.values()], SAMPLES, self._rng)
         self.explanations = explain(drawn, likelihood, self._rng)
         _, self._misfit, variance = likelihood.misfit(self.explanations)
         self._scale = np.sqrt(variance)
 
     def forecast(self, rows: Rows) -> Forecast:
+        """The model's own. The other methods let a row's measurement overrule it."""
         views = self._viewer.views(rows, self.evidence.tasks)
         known = self._known(views)
         mean = np.log(self.explanations.latency(views.exposures)) + self._misfit @ known + self._offset
@@ -141,8 +149,15 @@ class Surrogate:
         variance = self._residual.of_difference(these, those) - (known**2).sum(axis=0)
         faster_us = self._draw_us(others, spread=0.0)
         deviation = self._deviation(np.maximum(variance, 0)).reshape(faster_us.shape)
+        deviation = np.fmin(deviation, np.hypot(self._measured.at(rows)[1], self._measured.at(others)[1]))
         slower_us = self._draw_us(rows, spread=0.0) * np.exp(deviation * self._normal(deviation))
         return self._estimates(slower_us - faster_us)
+
+    def is_outlier(self, rows: Rows) -> dict[str, NDArray[np.bool_]]:
+        """By task, whether each row was measured far from where all the trials together put it."""
+        errors = self._measured.at(rows)[0] - np.median(self.forecast(rows).mean, axis=0)
+        names = (self.problem.tasks[at].name for at in self.evidence.tasks)
+        return dict(zip(names, np.abs(errors) > OUTLIER, strict=True))
 
     def _draw_us(self, rows: Rows, spread: float) -> Doubles:
         logs = [
@@ -162,4 +177,6 @@ class Surrogate:
 
     def _forecasts(self, rows: Rows) -> Iterator[Forecast]:
         views = len(rows) * self.timed_tasks
-        return map(self.forecast, np.array_split(rows, 1 + views // _VIEWS_AT_ONCE))
+        for part in np.array_split(rows, 1 + views // _VIEWS_AT_ONCE):
+            forecast = self.forecast(part)
+            yield Forecast(*self._measured.correct(part, forecast.mean, forecast.deviation))
