@@ -47,7 +47,7 @@ class Certainty(StrEnum):
             Certainty.SLIGHT: "too small to matter",
             Certainty.GAIN: "breaking it seems to help",
             Certainty.UNCLEAR: "the trials cannot tell: it may cost nothing",
-            Certainty.DISPUTED: "the model and the measurement disagree",
+            Certainty.DISPUTED: "the other trials disagree: this move may have another cause",
             Certainty.TANGLED: "the trials cannot tell: it never changed by itself",
             Certainty.UNTESTED: "the trials cannot tell: it was never varied",
             Certainty.FIXED: "no allowed placement nearby breaks it",
@@ -138,21 +138,28 @@ class _Standpoint:
         seen = {self._truth.of(literal).tobytes() for literal in shown}
         kept = tuple(literal for literal in shown if self.satisfies((literal,)))
         limit = len(seen) + MAX_OTHERS_WEIGHED
+        found: dict[Literal, Cost] = {}
         for literal in self._general:
             holds = self._truth.of(literal)
             if len(seen) < limit and holds.tobytes() not in seen and self._support(literal, kept).is_known:
                 seen.add(holds.tobytes())
-                yield self.cost(literal, kept)
+                found[literal] = self.cost(literal, kept)
+        # A step that breaks two costly relations would charge either with the cost of both.
+        costly = tuple(
+            literal for literal, cost in found.items() if cost.certainty in (Certainty.CLEAR, Certainty.ROUGH)
+        )
+        for literal, cost in found.items():
+            yield self.cost(literal, kept, costly) if literal in costly and len(costly) > 1 else cost
 
-    def cost(self, literal: Literal, kept: Body) -> Cost:
-        """Of breaking the literal, and as little else of `kept` as can be."""
+    def cost(self, literal: Literal, kept: Body, spared: Body = ()) -> Cost:
+        """Of breaking the literal, and as little else of `kept`, then of `spared`, as can be."""
         subject, condition = self._subject, self._subject.condition(literal)
         broken = ~self._truth.of(literal)
         in_trials = broken[: len(self._measured)]
         facts = condition.literal, condition.phrase, literal in kept
         if not broken.any() or not self._latency_us:
             return Cost(*facts, Certainty.UNTESTED if broken.any() else Certainty.FIXED, int(in_trials.sum()))
-        rows = self._rows[self._smallest_steps(np.flatnonzero(broken), kept)]
+        rows = self._rows[self._smallest_steps(np.flatnonzero(broken), kept, spared)]
         estimates = subject.surrogate.contrast(rows, np.tile(self._start, (len(rows), 1)))
         worst_us = np.max([estimate.median_us for estimate in estimates.values()], axis=0)
         typical = worst_us.argsort()[len(rows) // 2]
@@ -162,10 +169,9 @@ class _Standpoint:
         start, end = map(subject.space.assignment, (self._start, rows[typical]))
         before_us, after_us = (self._measured_us(assignment, task) for assignment in (start, end))
         certainty = self._certainty(self._support(literal, kept), low_us, high_us, task)
-        if before_us and after_us:
-            noise_us = SLIGHT * max(before_us, after_us)
-            if not low_us - noise_us <= after_us - before_us <= high_us + noise_us:
-                certainty = Certainty.DISPUTED
+        ends = np.vstack([self._start, rows[typical]])
+        if before_us and after_us and subject.surrogate.is_outlier(ends)[task].any():
+            certainty = Certainty.DISPUTED
         return Cost(
             *facts,
             certainty,
@@ -183,12 +189,12 @@ class _Standpoint:
         trials = filter(is_measured, reversed(self._subject.experience.trials))
         return next((trial.latency_us.get(task) for trial in trials if trial.assignment == assignment), None)
 
-    def _smallest_steps(self, steps: NDArray[np.intp], kept: Body) -> NDArray[np.intp]:
+    def _smallest_steps(self, steps: NDArray[np.intp], kept: Body, spared: Body) -> NDArray[np.intp]:
         untried = np.arange(len(self._rows)) >= len(self._measured)
-        also_broken = (~self._truth.each(kept)).sum(axis=0)
+        also_broken = ((~self._truth.each(body)).sum(axis=0) for body in (kept, spared))
         # A trial on a large host may differ in most tasks, and then it isolates no relation.
         is_leap = ~untried & (self._moved > MAX_MOVED)
-        for drawback in (is_leap, also_broken, self._moved, untried, self._side_effects):
+        for drawback in (is_leap, *also_broken, self._moved, untried, self._side_effects):
             steps = steps[drawback[steps] == drawback[steps].min()]
         return steps[:: 1 + (len(steps) - 1) // MAX_EXAMPLES]
 

@@ -79,6 +79,19 @@ def test_a_measurement_that_the_model_cannot_explain_disputes_it():
     assert cost.certainty is Certainty.DISPUTED
 
 
+def test_a_hundredfold_miss_is_charged_to_the_relation_that_it_broke():
+    trials = [
+        replace(trial, latency_us={"control": 8000.0}) if len({*trial.assignment.values()}) == 1 else trial
+        for trial in trials_at((1, 2), (1, 1), (0, 2))
+    ]
+
+    found = by_literal(usual(trials=trials))
+
+    for literal, true_us in (("diff_lps(Control, Logger)", 7920), ("off_intr_lp(Control)", 200)):
+        assert found[literal].certainty is Certainty.CLEAR
+        assert found[literal].cost_us == pytest.approx(true_us, rel=0.05)
+
+
 def test_the_estimate_of_a_trial_cut_short_is_never_shown(cli):
     store(usual(trials=[Trial({"control": 0, "logger": 1}, {"control": 777.0}, True), *trials_at((1, 2))]))
 
@@ -251,7 +264,10 @@ def test_a_failed_search_still_says_what_it_learnt(cli):
     result = explain(cli)
 
     assert (result["outcome"], result["policy"], result["assignment"]) == ("unmet", [], None)
-    assert result["costs"][0]["literal"] == "off_intr_lp(Control)"
+    assert [(cost["literal"], cost["cost_us"]) for cost in result["costs"][:2]] == [
+        ("off_intr_lp(Control)", pytest.approx(searches.INTERRUPT_US, rel=0.1)),
+        ("diff_lps(Control, Logger)", pytest.approx(searches.SHARING_US, rel=0.1)),
+    ]
     assert "has no rule" in cli("explain", "--placement", "control=1,logger=2").stderr
     assert "It has no rule." in cli("explain", "--diff", 1, 1).stdout
 

@@ -11,8 +11,17 @@ def test_explain_shows_the_ranking_as_text_and_as_json(cli):
     ranking = json.loads(cli("explain", "--json").stdout)["ranking"]
     assert (len(ranking), ranking[0]["share"]) == (7, 20)
     assert ranking == sorted(ranking, key=lambda one: one["cost"])
-    table = [line.split() for line in cli("explain").stdout.splitlines()[-7:]]
+    table = [line.split() for line in cli("explain", "--ranking").stdout.splitlines()[-7:]]
     assert table == [[one["strategy"], f"{one['cost']:.1f}", str(one["share"])] for one in ranking]
+    brief, order = cli("explain").stdout, ", ".join(one["strategy"] for one in ranking)
+    assert brief.endswith(f"\n\nPortfolio order (--ranking): {order}.\n")
+    assert "PREDICTED COST" not in brief
+
+
+def test_the_ranking_is_refused_where_it_would_not_be_shown(cli):
+    done = cli("explain", "--ranking", "--list")
+    assert done.returncode == 2
+    assert "--ranking does not go with --list" in done.stderr
 
 
 def test_tasks_known_only_by_name_get_no_ranking():

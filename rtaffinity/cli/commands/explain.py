@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 @click.option("--list", "listing", is_flag=True, help="List the stored policies.")
 @click.option("--placement", metavar="TASK=CPU,...", help="Test a placement; exit 1 if the rule fails.")
 @click.option("--diff", nargs=2, metavar="A B", help="Compare two policies, each an id or `held`.")
+@click.option("--ranking", is_flag=True, help="Show each search strategy's predicted cost.")
 @optional_config_option
 @json_option
 def command(
@@ -29,6 +30,7 @@ def command(
     listing: bool,
     placement: str | None,
     diff: tuple[str, str] | None,
+    ranking: bool,
     config_path: Path | None,
     as_json: bool,
 ) -> None:
@@ -39,6 +41,8 @@ def command(
     """
     if listing + bool(diff) + (id is not None or placement is not None) > 1:
         raise click.UsageError("--list and --diff go neither with each other nor with --id or --placement")
+    if ranking and (listing or diff or placement is not None):
+        raise click.UsageError("--ranking does not go with --list, --diff or --placement")
     archive = open_archive(paths.run_dir(), paths.state_dir(), config_path)
     if listing:
         _list(archive, as_json)
@@ -47,10 +51,10 @@ def command(
     elif placement is not None:
         _judge(archive.find(id), placement, as_json)
     else:
-        _explain(archive.find(id), as_json)
+        _explain(archive.find(id), ranking, as_json)
 
 
-def _explain(subject: "Subject", as_json: bool) -> None:
+def _explain(subject: "Subject", ranking: bool, as_json: bool) -> None:
     from rtaffinity.explain.explanation import Explanation
     from rtaffinity.explain.terminal import show_explanation
 
@@ -58,7 +62,7 @@ def _explain(subject: "Subject", as_json: bool) -> None:
     if as_json:
         say_json(explanation.to_dict())
     else:
-        show_explanation(explanation)
+        show_explanation(explanation, full_ranking=ranking)
 
 
 def _list(archive: "Archive", as_json: bool) -> None:
