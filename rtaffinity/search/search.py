@@ -90,13 +90,20 @@ class Search:
         """The rule that explains the trials. It covers `accepted`.
 
         `placement_matters` says that `accepted` beat the placement in force. If no trial failed,
-        none shows why, and the rule keeps close to what was measured.
+        none shows why, and the rule keeps close to what was measured. So it does if the surrogate
+        expects every failed trial to hold, as when they were cut short before any latency showed why.
         """
         from rtaffinity.policy import learn_policy
+        from rtaffinity.policy.learning import LIKELY
         from rtaffinity.policy.outcomes import verdicts
 
-        is_unexplained = placement_matters and all(verdicts(self.problem, self._trials, accepted))
-        chance = self._chance_near_tried if is_unexplained else self.surrogate().chance
+        chance = self.surrogate().chance
+        good = verdicts(self.problem, self._trials, accepted)
+        failed = [trial.assignment for trial, is_good in zip(self._trials, good, strict=True) if not is_good]
+        rows = self.space.rows(assignment for assignment in failed if assignment != accepted)
+        is_refuted = len(rows) > 0 and chance(rows).min() >= LIKELY
+        if is_refuted or (placement_matters and not failed):
+            chance = self._chance_near_tried
         return learn_policy(self.problem, self.trials, chance, self._context.knowledge, accepted, self._seed)
 
     def _chance_near_tried(self, rows: Rows) -> NDArray[np.float64]:

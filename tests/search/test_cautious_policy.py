@@ -1,3 +1,5 @@
+import pytest
+
 from rtaffinity import Problem, Search
 from rtaffinity.policy import covers
 
@@ -21,12 +23,15 @@ def test_a_lucky_first_trial_does_not_make_a_rule_that_allows_everything():
     assert "a guess" in policy.evidence
 
 
-def test_a_failure_beyond_the_model_does_not_widen_the_rule():
+@pytest.mark.parametrize(
+    ("latency_us", "cut_short"), [({"control": 7560}, False), ({"control": 60}, True), ({}, True)]
+)
+def test_a_gross_or_unexplained_failure_does_not_widen_the_rule(latency_us, cut_short):
     problem = Problem.from_dict(
         {"cpus": [{"id": 0}, {"id": 1}], "tasks": [{"name": "control", "deadline_us": 500}, {"name": "bulk"}]}
     )
     search, winner = Search(problem), {"control": 0, "bulk": 1}
-    search.tell({"control": 1, "bulk": 1}, {"control": 7560})
+    search.tell({"control": 1, "bulk": 1}, latency_us, cut_short=cut_short)
     search.tell(winner, {"control": 48})
 
     policy = search.policy(winner)
