@@ -50,7 +50,11 @@ def status():
 
 def status_once(condition):
     """The first status that satisfies the condition."""
-    return until(lambda: control.is_listening() and condition(now := status()) and now, every_s=1, why=status)
+
+    def story():
+        return f"{status()}\n{sh('journalctl -q -o short-monotonic -n 40 -u rtaffinityd')}"
+
+    return until(lambda: control.is_listening() and condition(now := status()) and now, every_s=1, why=story)
 
 
 def decisions(*events):
