@@ -32,6 +32,7 @@ from rtaffinity.placement.kernel import (
 from rtaffinity.placement.record import BystanderEntry, Record
 from rtaffinity.placement.sites import CONTAINER
 
+_ATTEMPTS = 3
 _SURVEY_CPU_SHARE = 0.005
 _SURVEY_INTERVAL_S = (1.0, 10.0)
 _AFTERSHOCK_S = 3.0
@@ -135,10 +136,8 @@ class Bystanders:
             found = get_mask(tid)
             if tid in ours or not found or found <= mask or not runs(tid, start_ticks):
                 continue
-            if (cgroup := self._hierarchy.cgroup_of(tid)) and found == room(cgroup):
-                with suppress(OSError):  # It has ended, or none of its CPUs is within reach.
-                    os.sched_setaffinity(tid, mask)
-                    repaired[tid] = mask
+            if (cgroup := self._hierarchy.cgroup_of(tid)) and found == room(cgroup) and _mend(tid, mask):
+                repaired[tid] = mask
         if repaired:
             self._narrow_newborn(repaired)
 
@@ -154,11 +153,9 @@ class Bystanders:
             mask = repaired.get(maker)
             if not mask and maker not in ours and self._was_spilled(tid, maker):
                 mask = get_mask(maker)
-            if mask and mask != online:
-                with suppress(OSError):
-                    os.sched_setaffinity(tid, mask)
-                    repaired[tid] = mask
-                    entry.masks[tid] = (start_ticks, mask)
+            if mask and mask != online and _mend(tid, mask):
+                repaired[tid] = mask
+                entry.masks[tid] = (start_ticks, mask)
 
     def _was_spilled(self, tid: int, maker: int) -> bool:
         """It changed cgroup at birth, as a service or a login does. A container would be wiped without us."""
@@ -170,6 +167,15 @@ class Bystanders:
     def _ours(self) -> set[int]:
         processes = self._record.processes.values()
         return {tid for process in processes for tid, thread in process.threads.items() if thread.given}
+
+
+def _mend(tid: int, mask: Mask) -> bool:
+    """False if it has ended or cannot reach its CPUs. A passing failure must not cost it its pin."""
+    for _ in range(_ATTEMPTS):
+        with suppress(OSError):
+            os.sched_setaffinity(tid, mask)
+            return True
+    return False
 
 
 def _all_threads() -> Iterator[tuple[int, int, int]]:
