@@ -1,0 +1,33 @@
+"""What a release has stored must open in every later one. Never write the samples anew."""
+
+from pathlib import Path
+
+import pytest
+
+from rtaffinity.node.memory import Memory, Miss
+from rtaffinity.placement.journal import Journal
+
+SAMPLES = Path(__file__).with_name("format-1")
+PLACEMENT = {"control": {1}, "logger": {0}}
+
+
+def test_the_notes_of_format_1_open_whole(tmp_path):
+    memory = Memory(tmp_path, SAMPLES, pytest.fail)
+
+    assert (memory.pause, memory.miss) == ("maintenance", Miss({"cpu:logger": 0.5}))
+    assert (memory.held.placement, memory.held.experience_id) == (PLACEMENT, 1)
+    assert memory.held.policy.clauses == ("assign(Control, Logger) :- diff_lps(Control, Logger).",)
+
+
+def test_an_undo_record_of_format_1_keeps_the_original_masks(tmp_path):
+    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    (tmp_path / "undo.json").write_text((SAMPLES / "undo.json").read_text().replace("BOOT", boot_id))
+
+    record, remark, lost = Journal(tmp_path).load()
+
+    threads = [thread for process in record.processes.values() for thread in process.threads.values()]
+    assert (remark, lost, record.accepted) == (None, False, PLACEMENT)
+    assert {thread.task: thread.original for thread in threads} == {
+        "control": ({0, 1}, False),
+        "logger": ({0}, True),
+    }
