@@ -50,7 +50,8 @@ def test_units_get_their_own_settings_back(service, placer):
         "runtime": service("runtime"),
         "transient": service("transient", "AllowedCPUs=1", transient=True),
     }
-    sh("systemctl set-property --runtime runtime.service AllowedCPUs=0,2")
+    # Not a mix with isolated CPUs: a mask that was repaired earlier in this boot would then count as a pin.
+    sh("systemctl set-property --runtime runtime.service AllowedCPUs=0")
     before = state(*units.values()), [unit.settings() for unit in units.values()]
 
     placer.apply(dict.fromkeys(units, on(3)), {name: unit.whole() for name, unit in units.items()})
