@@ -2,10 +2,12 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, SupportsFloat
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
 
 from rtaffinity.chains import suggest_assignments
 from rtaffinity.errors import InputError
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
     from rtaffinity.policy import Policy
 
 LEAST_LATENCY_US = 1e-3  # What a latency of zero counts as, since models work on its logarithm.
+
+_thread_pools = cache(ThreadpoolController)
 
 
 class Search:
@@ -53,7 +57,9 @@ class Search:
 
     def ask(self) -> dict[str, int] | None:
         """The assignment to try next, or None when none is left."""
-        row = self._next_row()
+        # The matrices are small, so more BLAS threads only spin, which doubles the CPU time.
+        with _thread_pools().limit(limits=1, user_api="blas"):
+            row = self._next_row()
         if row is None:
             return None
         self._taken.add(row.tobytes())
