@@ -1,7 +1,6 @@
 """The policy that is being explained, with all that is known of it."""
 
 from dataclasses import dataclass
-from enum import StrEnum
 from functools import cached_property
 
 from rtaffinity.errors import Error, InputError
@@ -16,15 +15,7 @@ from rtaffinity.policy.rules import Body, Group, Literal, literal_text, terms_of
 from rtaffinity.policy.words import phrase
 from rtaffinity.search import Search
 from rtaffinity.search.surrogate import Surrogate
-
-
-class Outcome(StrEnum):
-    MET = "met"
-    BEST = "best"
-    """There is no deadline."""
-    UNMET = "unmet"
-    UNKNOWN = "unknown"
-    """No search on this machine is on record."""
+from rtaffinity.tuning.result import Outcome
 
 
 @dataclass(frozen=True)
@@ -56,6 +47,7 @@ class Subject:
 
     @property
     def outcome(self) -> Outcome:
+        """Unknown if no search on this machine is on record."""
         if self.experience.id is None:
             return Outcome.UNKNOWN
         if not self.experience.met:

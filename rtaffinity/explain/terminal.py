@@ -10,11 +10,12 @@ from rtaffinity.explain.comparing import Comparison, Overlap
 from rtaffinity.explain.costs import Cost
 from rtaffinity.explain.explanation import Explanation, searched_at
 from rtaffinity.explain.judging import Judgement
-from rtaffinity.explain.subject import Outcome, Subject
+from rtaffinity.explain.subject import Subject
 from rtaffinity.explain.trials import Ending, Tried
 from rtaffinity.output import say, say_table
 from rtaffinity.ranking.ranker import Ranked
 from rtaffinity.text import count
+from rtaffinity.tuning.result import Outcome
 
 WIDTH = 100
 MAX_ROWS = 16
