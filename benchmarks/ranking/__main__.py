@@ -2,7 +2,6 @@
 
 import statistics
 import sys
-import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -11,26 +10,23 @@ import click
 import numpy as np
 from numpy.typing import NDArray
 
+from benchmarks.ranking.approaches import APPROACHES, cross_validate, export, fit_each
 from benchmarks.ranking.aslib import read_scenario
 from benchmarks.ranking.hosts import Database, collect, draw_hosts, draw_shapes
+from benchmarks.ranking.measures import dndcg, quickest_orders, udc
+from benchmarks.ranking.runs import Orders, Runs
 from benchmarks.search.runs import MAX_TRIALS
-from benchmarks.search.worlds import SHAPES, Shape, with_deadlines
+from benchmarks.search.timing import sized_problems, time_asks_ms
+from benchmarks.search.worlds import SHAPES, Shape
 from rtaffinity.model.strategy import Strategy
 from rtaffinity.output import say, say_table
 from rtaffinity.ranking import ranker
-from rtaffinity.ranking.approaches import APPROACHES, cross_validate, export, fit_each
 from rtaffinity.ranking.features import describe
-from rtaffinity.ranking.measures import dndcg, quickest_orders, udc
 from rtaffinity.ranking.ranker import MODEL_FILE, TIMEOUT_TRIALS, Ranker, shipped_ranker
-from rtaffinity.ranking.runs import Orders, Runs
 from rtaffinity.search import Search
 from rtaffinity.search.portfolio import MEMBERS
 
 FOLDS = 10
-_SIZES = (
-    Shape(8, 4, 12, watched=4, threads=2, queues=2, clusters=2),
-    Shape(64, 40, 160, watched=40, threads=2, queues=2, clusters=8, nodes=2),
-)
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _seed_option = click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0)
 
@@ -60,7 +56,7 @@ def train(seed: int, shapes: int, machines: int, runs_path: Path | None, output:
     if runs_path and not runs_path.exists():
         with runs_path.open("wb") as file:
             np.savez_compressed(file, **asdict(runs))
-    names = tuple(describe(_SIZES[0].problem(), ()))
+    names = tuple(describe(Shape(2, 1, 1).problem(), ()))
     with output.open("wb") as file:
         Ranker(tuple(MEMBERS), names, export(fit_each(runs, seed))).save(file)
 
@@ -121,18 +117,10 @@ def unseen(seed: int, machines: int) -> None:
 @main.command()
 def speed() -> None:
     """Time each ask of one round through all strategies, on latencies that never meet the deadlines."""
-    rows, rng = [], np.random.default_rng(0)
-    for shape in _SIZES:
-        problem = with_deadlines(shape.problem(), dict.fromkeys(range(shape.watched), 100.0))
-        search, asks_ms = Search(problem, Strategy.PORTFOLIO), []
-        for _ in range(sum(ranked.share for ranked in shipped_ranker().rank(problem)) + 1):
-            before_s = time.process_time()
-            assignment = search.ask()
-            asks_ms.append(1e3 * (time.process_time() - before_s))
-            assert assignment
-            search.tell(
-                assignment, {task.name: rng.uniform(110, 200) for task in problem.tasks[: shape.watched]}
-            )
+    rows = []
+    for problem in sized_problems().values():
+        one_round = sum(ranked.share for ranked in shipped_ranker().rank(problem))
+        asks_ms = time_asks_ms(Search(problem, Strategy.PORTFOLIO), one_round + 1)
         figures = len(problem.tasks), len(problem.cpus), len(asks_ms), statistics.fmean(asks_ms), max(asks_ms)
         rows.append([f"{figure:.0f}" for figure in figures])
     say_table(("TASKS", "CPUS", "ASKS", "MEAN CPU MS", "SLOWEST"), rows)

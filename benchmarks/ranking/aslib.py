@@ -7,7 +7,7 @@ import numpy as np
 import yaml
 from numpy.typing import NDArray
 
-from rtaffinity.ranking.runs import Response, Runs
+from benchmarks.ranking.runs import Response, Runs
 
 _RESPONSES = {
     "ok": Response.ANSWER,

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from unittest.mock import patch
 
 import numpy as np
 
+from benchmarks.ranking.runs import Response, Runs
 from benchmarks.search.events import event_world
 from benchmarks.search.formulas import formula_world
 from benchmarks.search.runs import remember
@@ -16,7 +16,6 @@ from rtaffinity.model.experience import Experience, Neighbour, Scenario
 from rtaffinity.model.strategy import Strategy
 from rtaffinity.ranking.features import describe
 from rtaffinity.ranking.ranker import TIMEOUT_TRIALS, WITHOUT_NEIGHBOUR
-from rtaffinity.ranking.runs import Response, Runs
 from rtaffinity.search import Search
 from rtaffinity.search.portfolio import MEMBERS
 
@@ -107,8 +106,7 @@ def _draw_seed(rng: np.random.Generator) -> int:
 
 
 def _world(shape: Shape, machine: int, seed: int, *, drifted: bool = False) -> World:
-    with patch.dict(SHAPES, {str(shape): shape}):  # The simulators take a shape by its name.
-        return (formula_world if machine % 2 else event_world)(str(shape), seed, drifted=drifted)
+    return (formula_world if machine % 2 else event_world)(shape, seed, drifted=drifted)
 
 
 def _stored(world: World, seed: int) -> Experience:

@@ -12,7 +12,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.search.worlds import SHAPES, Floats, Rows, Simulated, World
+from benchmarks.search.worlds import Floats, Rows, Shape, Simulated, World, shape_of
 from rtaffinity.model.problem import FULL_CAPACITY, Problem, Role
 
 EPISODES = 32
@@ -213,9 +213,9 @@ class _Tails:
         return self.host.finish_us(rows)[:, self.ends]
 
 
-def event_world(shape_name: str, seed: int, *, drifted: bool = False, declared: bool = False) -> World:
+def event_world(given: Shape | str, seed: int, *, drifted: bool = False, declared: bool = False) -> World:
     """With `declared`, the problem names the chains in `after`; otherwise a search is not told of them."""
-    shape, name = SHAPES[shape_name], f"events/{shape_name}#{seed}{'~' * drifted}"
+    shape, name = shape_of(given), f"events/{given}#{seed}{'~' * drifted}"
     problem, rng = shape.problem(), np.random.default_rng([1, seed])
     machine = Machine.draw(rng, np.random.default_rng([2, seed]) if drifted else None)
     shuffled, own_deadlines = rng.random(2) < (0.3, 0.5)

@@ -6,7 +6,7 @@ differ in weight, and some CPUs carry noise that the problem does not show.
 
 import numpy as np
 
-from benchmarks.search.worlds import SHAPES, Floats, Rows, Shape, Simulated, World
+from benchmarks.search.worlds import Floats, Rows, Shape, Simulated, World, shape_of
 from rtaffinity.model.problem import FULL_CAPACITY
 
 _MOST = 64  # Draws are made for this many tasks and CPUs, so that one seed is one machine in any shape.
@@ -54,9 +54,9 @@ class _Costs:
         return np.asarray(60 + wake + running + np.hypot(blocked, self.hidden[me]))
 
 
-def formula_world(shape_name: str, seed: int, *, drifted: bool = False) -> World:
+def formula_world(given: Shape | str, seed: int, *, drifted: bool = False) -> World:
     """With `drifted`, every cost is off by about 15 %: the same machine on another day."""
-    shape, name = SHAPES[shape_name], f"formulas/{shape_name}#{seed}{'~' * drifted}"
+    shape, name = shape_of(given), f"formulas/{given}#{seed}{'~' * drifted}"
     drift = np.random.default_rng([4, seed]) if drifted else None
     costs = _Costs(shape, np.random.default_rng([3, seed]), drift)
     return Simulated(name, shape.problem(), list(range(shape.watched)), costs).world()

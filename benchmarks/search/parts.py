@@ -2,7 +2,6 @@
 
 import itertools
 import statistics
-import time
 import tracemalloc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +11,8 @@ from numpy.typing import NDArray
 
 from benchmarks.search.events import event_world
 from benchmarks.search.runs import NEED_A_NEIGHBOUR, SUITES, Run, Suite, remember, solve, start
-from benchmarks.search.worlds import Shape, World, with_deadlines
+from benchmarks.search.timing import sized_problems, time_asks_ms
+from benchmarks.search.worlds import World
 from rtaffinity.model.experience import Neighbour
 from rtaffinity.model.problem import Problem
 from rtaffinity.policy.evaluation import Evaluator
@@ -29,11 +29,6 @@ _OTHER_SIZE = {
     "quad-6+6": "quad-2+2",
     "biglittle-3+4": "smt-2+2",
     "server-4+12": "smt-2+2",
-}
-_SIZES = {
-    "16 tasks, 16 CPUs": Shape(8, 4, 12, watched=4, threads=2, queues=2, clusters=2),
-    "200 tasks, 128 CPUs": Shape(64, 40, 160, watched=40, threads=2, queues=2, clusters=8, nodes=2),
-    "200 critical, 128 CPUs": Shape(64, 200, 0, watched=200, threads=2, queues=2, clusters=8, nodes=2),
 }
 _POLICY_SAMPLES = 1000
 
@@ -189,19 +184,9 @@ def _defined(values: Sequence[float]) -> list[float]:
 
 
 def speed(options: Options) -> Iterator[Table]:
-    """Forty trials that never meet the deadlines. The latencies are random: they do not affect the time."""
     cells: dict[str, dict[str, Sequence[float]]] = {}
-    for row, shape in _SIZES.items():
-        problem = with_deadlines(shape.problem(), dict.fromkeys(range(shape.watched), 100.0))
-        search, rng, asks_ms = Search(problem), np.random.default_rng(options.seeds.start), []
-        for _ in range(40):
-            before_s = time.process_time()
-            assignment = search.ask()
-            asks_ms.append(1e3 * (time.process_time() - before_s))
-            assert assignment
-            search.tell(
-                assignment, {task.name: rng.uniform(110, 200) for task in problem.tasks[: shape.watched]}
-            )
+    for row, problem in sized_problems().items():
+        asks_ms = time_asks_ms(search := Search(problem), 40, options.seeds.start)
         tracemalloc.start()
         search.ask()
         peak_mb = tracemalloc.get_traced_memory()[1] / 1e6

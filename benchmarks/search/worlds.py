@@ -61,6 +61,10 @@ SHAPES = {
 }
 
 
+def shape_of(given: Shape | str) -> Shape:
+    return SHAPES[given] if isinstance(given, str) else given
+
+
 class World:
     def __init__(
         self, name: str, problem: Problem, latency_us: Callable[[tuple[int, ...]], dict[str, float]]

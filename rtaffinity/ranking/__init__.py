@@ -1,4 +1,1 @@
-"""Ranking search strategies by predicted cost, after Dunkelau and Baldus (OVERLAY 2021).
-
-Only `approaches` needs scikit-learn, and only training imports it.
-"""
+"""Ranking search strategies by predicted cost, after Dunkelau and Baldus (OVERLAY 2021)."""

@@ -3,9 +3,9 @@ import itertools
 import numpy as np
 import pytest
 
-from rtaffinity.ranking import approaches
-from rtaffinity.ranking.measures import dndcg, udc
-from rtaffinity.ranking.runs import Runs
+from benchmarks.ranking import approaches
+from benchmarks.ranking.measures import dndcg, udc
+from benchmarks.ranking.runs import Runs
 
 
 def rivals(count=120):

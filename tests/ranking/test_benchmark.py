@@ -6,9 +6,9 @@ from click.testing import CliRunner
 from benchmarks.ranking.__main__ import main
 from benchmarks.ranking.aslib import read_scenario
 from benchmarks.ranking.hosts import collect, draw_hosts, draw_shapes
+from benchmarks.ranking.runs import Response
 from benchmarks.search.worlds import SHAPES, Shape
 from rtaffinity.ranking.ranker import Ranker
-from rtaffinity.ranking.runs import Response
 from rtaffinity.search.portfolio import MEMBERS
 from tests.search.problems import problem
 
@@ -31,7 +31,7 @@ def test_a_seed_fixes_the_trained_ranker(tmp_path, monkeypatch):
     monkeypatch.setattr(
         "benchmarks.ranking.__main__.draw_shapes", lambda *_: [Shape(2, 1, 1), Shape(2, 2, 1)]
     )
-    monkeypatch.setattr("rtaffinity.ranking.approaches._FOREST", {"n_estimators": 2})
+    monkeypatch.setattr("benchmarks.ranking.approaches._FOREST", {"n_estimators": 2})
 
     def train(name, *more):
         arguments = ["train", "--shapes", "2", "--machines", "2", "--output", tmp_path / name, *more]

@@ -4,8 +4,8 @@ from math import log2
 import numpy as np
 import pytest
 
-from rtaffinity.ranking.measures import dndcg, quickest_orders, udc, usage
-from rtaffinity.ranking.runs import Response, Runs, cheapest_first
+from benchmarks.ranking.measures import dndcg, quickest_orders, udc, usage
+from benchmarks.ranking.runs import Response, Runs, cheapest_first
 
 ANSWER, UNKNOWN, FAILURE = Response
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from rtaffinity.ranking.runs import Floats, Orders, Runs
+from benchmarks.ranking.runs import Orders, Runs
+from rtaffinity.ranking.forests import Floats
 
 
 def dndcg(runs: Runs, orders: Orders) -> float:

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 
-from rtaffinity.ranking.forests import Forests
-from rtaffinity.ranking.measures import gains, quickest_orders
-from rtaffinity.ranking.runs import Floats, Orders, Runs, cheapest_first
+from benchmarks.ranking.measures import gains, quickest_orders
+from benchmarks.ranking.runs import Orders, Runs, cheapest_first
+from rtaffinity.ranking.forests import Floats, Forests
 
 Approach = Callable[[Runs, Floats, int], Orders]
 """From runs to learn from, the features of other instances and a seed, the orders for those."""
