@@ -1,6 +1,5 @@
 """The `Plant` of a real machine."""
 
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager
@@ -22,16 +21,15 @@ from rtaffinity.node.gate import Gate
 from rtaffinity.node.given import Given
 from rtaffinity.node.memory import Held, Memory
 from rtaffinity.node.problem import idle_problem, loaded_problem, require_cpus
+from rtaffinity.node.rivals import Rivals
 from rtaffinity.node.senses import Senses
 from rtaffinity.node.view import View
-from rtaffinity.placement import Drift, DriftKind, ImmovableIrq, Placer
+from rtaffinity.placement import Drift, ImmovableIrq, Placer
 from rtaffinity.prolog import read_knowledge, require_prolog
 from rtaffinity.tuning.plant import Cause, Decision, Interrupted, LoadSample, Tick, Upset
 
 CEILING_INTERVAL_S = 0.02
 _REMARKS_KEPT = 1000
-# Looking for rivals reads every placed thread's mask. At rest, thousands of them are read less often.
-_RIVALS_CPU_SHARE, _RIVALS_LONGEST_PAUSE_S = 0.003, 4.0
 _CROWDED = 0.8  # The share of a CPU in unmanaged real-time threads, above which we might starve there.
 
 
@@ -82,14 +80,13 @@ class Node:
         self.config, self.ground, self.note = config, ground, ground.note
         self.moves = 0
         """How often the placement in force has changed."""
-        self.drift: list[Drift] = []
         self._placer = ground.placer
         self._gate = Gate(config.trials)
         self._advisor: ChildAdvisor | None = None
         self._reused: frozenset[int] = frozenset()
         self._is_trying = False
         self._said: set[str] = set()
-        self._rivals_due_s = 0.0
+        self._rivals = Rivals(ground.placer)
         self._real_time: set[str] = set()
         self._critical = [t.name for t in config.tasks if t.role is Role.CRITICAL and t.kind is Kind.THREADS]
         require_cpus(config, ground.watcher.host)
@@ -125,6 +122,10 @@ class Node:
         return self.ground.memory.held if self._placer.accepted else None
 
     @property
+    def drift(self) -> list[Drift]:
+        return self._rivals.drift
+
+    @property
     def interval_s(self) -> float:
         """How soon the next tick is due."""
         if self._is_trying and self.config.trials.ceiling_us:
@@ -142,12 +143,9 @@ class Node:
             return tick
         self.warn_once(self.view.remarks())
         self._step_aside()
-        if not (self._is_trying or tick.upsets or self.drift or tick.now_s >= self._rivals_due_s):
-            return tick
-        started_s, rivals = time.thread_time(), self._look_for_rivals()
-        pause_s = (time.thread_time() - started_s) / _RIVALS_CPU_SHARE
-        self._rivals_due_s = tick.now_s + min(pause_s, _RIVALS_LONGEST_PAUSE_S)
-        return replace(tick, upsets=[*tick.upsets, *rivals])
+        if self._is_trying or tick.upsets or self._rivals.is_due(tick.now_s):
+            return replace(tick, upsets=[*tick.upsets, *self._look_for_rivals(tick.now_s)])
+        return tick
 
     def reapply(self) -> None:
         self._aside.widen()
@@ -241,7 +239,7 @@ class Node:
 
     def moved(self) -> None:
         self.moves += 1
-        self.drift = []
+        self._rivals.drift = []
         self._step_aside()
 
     def _step_aside(self) -> None:
@@ -252,23 +250,16 @@ class Node:
         crowded = crowded.union(*(placed.get(name, ()) for name in self._real_time))
         self._aside.avoid((members[name] for name in self._critical), crowded, children)
 
-    def _look_for_rivals(self) -> list[Upset]:
-        before, self.drift = self.drift, self._placer.drift()
-        returned = _offline_tasks(before) - _offline_tasks(self.drift)
+    def _look_for_rivals(self, now_s: float) -> list[Upset]:
+        upsets, returned = self._rivals.look(now_s)
         if returned and self.config.mode is not Mode.OBSERVE:
             self.note(Decision("reapply", f"the CPUs of {', '.join(sorted(returned))} are online again"))
             try:
                 self.reapply()
+                return []
             except Error as error:
                 self.warn_once([str(error)])
-        known = {(drift.task, drift.kind) for drift in before}
-        return [
-            Upset(Cause.HOST, drift.text)
-            if drift.kind is DriftKind.OFFLINE
-            else Upset(Cause.RIVAL, f"someone else changed {drift}")
-            for drift in self.drift
-            if (drift.task, drift.kind) not in known
-        ]
+        return upsets
 
     def _overridden_pins(self, placement: Placement) -> list[str]:
         members = self.view.members
@@ -286,7 +277,3 @@ class Node:
             if text not in self._said:
                 self._said.add(text)
                 self.note(Decision("warning", text))
-
-
-def _offline_tasks(drifts: list[Drift]) -> set[str]:
-    return {drift.task for drift in drifts if drift.kind is DriftKind.OFFLINE}
