@@ -6,8 +6,8 @@ import pwd
 import signal
 import subprocess
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import IO, Any, Self
@@ -17,11 +17,29 @@ from rtaffinity.config.values import Command
 MAX_OUTPUT_BYTES = 16 << 20
 _PIPE_BYTES = 1 << 20  # Large, so that a program seldom waits for the next poll.
 _STDERR_TAIL_BYTES = 2048
+_TERM_GRACE_S = 0.25  # Killed outright, a program may leave a lock held, as LinuxCNC's halcmd does.
 _REAP_WITHIN_S = 0.1
 _SERVICE_VARIABLES = ("NOTIFY_SOCKET", "LISTEN_", "WATCHDOG_", "JOURNAL_STREAM")
 _SHARED_VARIABLES = ("PATH", "LANG", "LC_", "TZ", "RTAFFINITY_")
 # PR_SET_PDEATHSIG would spare grandchildren. This reads the group's id, then waits for our end to close.
-_GUARD = ("/bin/sh", "-c", 'read -r group && { read -r _; kill -KILL "-$group"; }')
+_END_GROUP = f"read -r id && {{ read -r _; kill -TERM -$id; sleep {_TERM_GRACE_S}; kill -KILL -$id; }} 2>&-"
+
+
+@contextmanager
+def guard(script: str, *arguments: str) -> Iterator[int]:
+    """Run a shell that outlives us only if we die. Yields the pipe to its input, which then ends.
+
+    The OOM killer passes over so small a process, and it ignores the SIGTERM that ends the rest of a unit.
+    """
+    argv = ("/bin/sh", "-c", f"trap '' HUP INT TERM; {script}", "guard", *arguments)
+    with subprocess.Popen(
+        argv, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
+    ) as sh:
+        assert sh.stdin
+        try:
+            yield sh.stdin.fileno()
+        finally:
+            sh.kill()
 
 
 @dataclass(frozen=True)
@@ -78,14 +96,11 @@ class Process:
         return self._result
 
     def close(self, grace_s: float = 0) -> None:
-        """Kill the whole group. With `grace_s` it first gets SIGINT, and at most that long to tidy up."""
+        """End the whole group, by SIGTERM and then SIGKILL. With `grace_s`, SIGINT comes that long before."""
         if self._result:
             return
         if grace_s:
-            self._signal(signal.SIGINT)
-            until_s = time.monotonic() + grace_s
-            while not self._has_exited() and time.monotonic() < until_s:
-                time.sleep(0.002)
+            self._ask_to_end(signal.SIGINT, grace_s)
         self._end("was stopped")
 
     def __enter__(self) -> Self:
@@ -97,10 +112,7 @@ class Process:
     def _start(self, command: Command, environment: Mapping[str, str]) -> None:
         identity, inherited = _identity(command.user)
         with ExitStack() as kept, ExitStack() as lent:
-            guard = subprocess.Popen(_GUARD, stdin=subprocess.PIPE, env={}, start_new_session=True)
-            assert guard.stdin
-            kept.enter_context(guard)
-            kept.callback(guard.kill)
+            guard_fd = kept.enter_context(guard(_END_GROUP))
             self._stdout, stdout = _open_pipe(kept, lent)
             self._stderr, stderr = _open_pipe(kept, lent)
             self._child = subprocess.Popen(
@@ -110,7 +122,7 @@ class Process:
                 stderr=stderr,
                 env={**inherited, **environment},
                 start_new_session=True,
-                preexec_fn=partial(_prepare_child, guard.stdin.fileno()),
+                preexec_fn=partial(_prepare_child, guard_fd),
                 **identity,
             )
             self._resources = kept.pop_all()
@@ -119,16 +131,28 @@ class Process:
     def _has_exited(self) -> bool:
         return os.waitid(os.P_PID, self._child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
-    def _collect(self) -> None:
-        output, errors = (pipe.read(_PIPE_BYTES) or b"" for pipe in (self._stdout, self._stderr))
-        self._output += output[: self._max_output_bytes + 1 - len(self._output)]
-        self._stderr_tail = (self._stderr_tail + errors)[-_STDERR_TAIL_BYTES:]
+    def _collect(self) -> bool:
+        """Returns whether every process has closed both pipes."""
+        output, errors = (pipe.read(_PIPE_BYTES) for pipe in (self._stdout, self._stderr))
+        self._output += (output or b"")[: self._max_output_bytes + 1 - len(self._output)]
+        self._stderr_tail = (self._stderr_tail + (errors or b""))[-_STDERR_TAIL_BYTES:]
+        return output == errors == b""
+
+    def _ask_to_end(self, number: int, grace_s: float) -> None:
+        """A shell exits before its children do, and only the pipes show those."""
+        self._signal(number)
+        until_s = time.monotonic() + grace_s
+        while not (self._collect() and self._has_exited()) and time.monotonic() < until_s:
+            time.sleep(0.002)
 
     def _signal(self, number: int) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._child.pid, number)
 
     def _end(self, interruption: str | None = None) -> None:
+        last_words = _last_words(self._stderr_tail)  # Not what it says about being ended.
+        if interruption:
+            self._ask_to_end(signal.SIGTERM, _TERM_GRACE_S)
         self._signal(signal.SIGKILL)
         self._resources.close()
         with suppress(subprocess.TimeoutExpired):  # Stuck in the kernel; subprocess reaps it later.
@@ -138,7 +162,7 @@ class Process:
         failure = None
         if status != 0:
             how = interruption or (f"exited with status {code}" if status else f"died of signal {-code}")
-            failure = f"{self._name} {how}{_last_words(self._stderr_tail)}"
+            failure = f"{self._name} {how}{last_words}"
         output = bytes(self._output[: self._max_output_bytes])
         self._result = Result(failure, output, len(self._output) > len(output), status)
         self._output.clear()

@@ -78,13 +78,28 @@ def test_with_grace_it_may_tidy_up(tmp_path):
     assert (tmp_path / "tidy").exists() and process.poll().failure == "sh was stopped"
 
 
+# A grandchild, which notes SIGTERM a moment after its parent has died of it, and goes on.
+STUBBORN = """sh -c 'trap "sleep 0.02; echo 1 > $0/asked" TERM; echo $$ > $0/pid
+while :; do sleep 0.02; done' $0 & wait"""
+
+
+@pytest.mark.parametrize("ending", ["close", "timeout"])
+def test_sigterm_comes_before_sigkill(tmp_path, monkeypatch, ending):
+    monkeypatch.setattr("rtaffinity.process._TERM_GRACE_S", 0.7)
+    process = Process(Command(("sh", "-c", STUBBORN, str(tmp_path))), timeout_s=0)
+    pid = written_pid(tmp_path / "pid")
+    process.close() if ending == "close" else process.poll()
+    assert (tmp_path / "asked").exists()
+    eventually(lambda: gone(pid))
+
+
 def test_grandchildren_die_with_a_killed_daemon(tmp_path):
     code = """if True:
         import sys, time
         from rtaffinity.process import Command, Process
-        process = Process(Command(("sh", "-c", "sleep 60 & echo $! > $0; wait", sys.argv[1])))
+        process = Process(Command(("sh", "-c", *sys.argv[1:])))
         time.sleep(60)"""
-    with subprocess.Popen([sys.executable, "-c", code, tmp_path / "pid"]) as daemon:
+    with subprocess.Popen([sys.executable, "-c", code, STUBBORN, tmp_path]) as daemon:
         pid = written_pid(tmp_path / "pid")
         daemon.kill()
     eventually(lambda: gone(pid))
