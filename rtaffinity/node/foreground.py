@@ -10,6 +10,7 @@ from rtaffinity.node.breach import find_breach
 from rtaffinity.node.node import Node
 from rtaffinity.node.problem import idle_problem
 from rtaffinity.node.release import RELEASED
+from rtaffinity.placement.guardian import guarding
 from rtaffinity.tuning.job import Job
 from rtaffinity.tuning.persist import persist
 from rtaffinity.tuning.plant import Decision, Steps, T
@@ -25,7 +26,7 @@ class Stopped(Error):
 
 
 def tune(node: Node, progress: Progress, on_tick: Callable[[], None], improve: bool = False) -> Result:
-    """Whatever ends it early, the trial in force is undone."""
+    """Whatever ends it early, even SIGKILL, the trial in force is undone."""
     job = Job.of(node.config)
     if not job.goals:
         raise InputError(
@@ -40,7 +41,7 @@ def tune(node: Node, progress: Progress, on_tick: Callable[[], None], improve: b
     idle_problem(node.view, node.ground.placer)
     if breach := node.held and find_breach(node.held, node.view, node.present()):
         node.note(Decision("search", breach))
-    with _deferring_signals() as caught, node:
+    with _deferring_signals() as caught, guarding(node.ground.run_dir), node:
         return _drive(node, persist(node, job, progress, improve, bool(breach)), on_tick, caught)
 
 

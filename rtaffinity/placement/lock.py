@@ -3,6 +3,7 @@
 import fcntl
 import os
 import struct
+import time
 from pathlib import Path
 
 from rtaffinity.errors import Error
@@ -10,6 +11,7 @@ from rtaffinity.errors import Error
 _FLOCK = struct.Struct("@hhqqi0q")
 # A POSIX lock names its holder and is not inherited, but does not keep its own process out.
 _holders: dict[Path, int] = {}
+_PATIENCE_S = 60.0
 
 
 class WriterBusy(Error):
@@ -22,7 +24,9 @@ class WriterBusy(Error):
 
 
 class WriterLock:
-    def __init__(self, run_dir: Path) -> None:
+    """Whoever holds it `briefly` is waited for. That shows as a lock on one byte, not on the whole file."""
+
+    def __init__(self, run_dir: Path, briefly: bool = False) -> None:
         self._run_dir = run_dir.resolve()
         if _holders.get(self._run_dir) == os.getpid():
             raise WriterBusy(run_dir, os.getpid())
@@ -35,20 +39,22 @@ class WriterLock:
                 f"cannot keep an undo record in {run_dir}: {error.strerror}",
                 "run as root, or set RTAFFINITY_RUN_DIR to a folder that you can write",
             ) from error
-        while (holder := self._take()) is not None:
-            if holder != os.getpid():
+        give_up = time.monotonic() + _PATIENCE_S
+        while not self._take(length=int(briefly)):
+            question = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+            kind, _, _, length, pid = _FLOCK.unpack(fcntl.fcntl(self._descriptor, fcntl.F_GETLK, question))
+            if kind != fcntl.F_UNLCK and (not length or time.monotonic() > give_up):
                 os.close(self._descriptor)
-                raise WriterBusy(run_dir, holder)
+                raise WriterBusy(run_dir, pid)
+            time.sleep(0.01)
         _holders[self._run_dir] = os.getpid()
 
-    def _take(self) -> int | None:
-        """None on success, or the holder's PID: our own if it has let go meanwhile."""
+    def _take(self, length: int) -> bool:
         try:
-            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, length)
         except (BlockingIOError, PermissionError):
-            question = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, os.getpid())
-            return int(_FLOCK.unpack(fcntl.fcntl(self._descriptor, fcntl.F_GETLK, question))[4])
-        return None
+            return False
+        return True
 
     def close(self) -> None:
         del _holders[self._run_dir]

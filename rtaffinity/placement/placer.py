@@ -42,11 +42,19 @@ class Placer(Inspector):
     """Use it in a `with`: that takes the lock, and undoes an unfinished trial on the way in and out."""
 
     def __init__(
-        self, run_dir: Path, masks_only: bool = False, on_step: Callable[[], None] = lambda: None
+        self,
+        run_dir: Path,
+        masks_only: bool = False,
+        on_step: Callable[[], None] = lambda: None,
+        briefly: bool = False,
     ) -> None:
-        """`on_step` is called before each write. Cgroup writes wait for RCU, so many can take a minute."""
+        """`on_step` is called before each write. Cgroup writes wait for RCU, so many can take a minute.
+
+        A second writer is refused, unless the first is here only `briefly`: then it waits.
+        """
         super().__init__(run_dir, masks_only)
         self._on_step = on_step
+        self._briefly = briefly
         self.recovered: str | None = None
         """What was found unfinished or damaged on entering, and what was done about it."""
         self._run_dir = run_dir
@@ -60,7 +68,7 @@ class Placer(Inspector):
         return Record()  # The real one is read under the lock.
 
     def __enter__(self) -> Self:
-        self._lock = WriterLock(self._run_dir)
+        self._lock = WriterLock(self._run_dir, self._briefly)
         try:
             self._recover()
         except BaseException:
