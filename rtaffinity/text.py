@@ -1,6 +1,35 @@
-"""Names, counts and lists as people read them."""
+"""People's text: the files that they write, and names, counts and lists as they read them."""
 
 from collections.abc import Iterable, Mapping
+from io import BytesIO, TextIOWrapper
+from pathlib import Path
+
+from rtaffinity.errors import InputError
+
+
+def read_bytes(path: Path, noun: str, most_bytes: int, if_missing: str | None = None) -> bytes:
+    """`noun` says in messages what the file is, and `if_missing` is the remedy where there is none."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(most_bytes + 1)
+    except OSError as error:
+        remedy = if_missing if isinstance(error, FileNotFoundError) else None
+        raise InputError(f"{path}: cannot read the {noun}: {error.strerror}", remedy) from None
+    if len(content) > most_bytes:
+        raise InputError(
+            f"{path}: the {noun} is larger than {most_bytes / 2**20:g} MiB",
+            "check that this is the right file, or shorten it",
+        )
+    return content
+
+
+def read_text(path: Path, noun: str, most_bytes: int) -> str:
+    """UTF-8, without its byte order mark and with `\\n` for every kind of line end."""
+    try:
+        return TextIOWrapper(BytesIO(read_bytes(path, noun, most_bytes)), "utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}:{line}: not UTF-8 text", f"save the {noun} as UTF-8") from None
 
 
 def printable(text: str) -> str:

@@ -13,6 +13,7 @@ import numpy as np
 
 from rtaffinity.chains.graph import Edge, Graph
 from rtaffinity.errors import InputError
+from rtaffinity.text import read_bytes
 
 MAX_BYTES = 32 << 20
 MAX_TASKS = 10_000
@@ -100,13 +101,7 @@ def read_graph(path: Path) -> Graph:
 
 
 def _parse(path: Path) -> object:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{path}: cannot read the graph: {error.strerror}") from None
-    if len(content) > MAX_BYTES:
-        raise InputError(f"{path}: larger than {MAX_BYTES >> 20} MiB", "check that this is the right file")
+    content = read_bytes(path, "graph", MAX_BYTES)
     if not content.strip():
         raise InputError(f"{path}: the file is empty", "see `rtaffinity plan --help` for the format")
     try:

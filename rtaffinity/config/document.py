@@ -12,6 +12,7 @@ import yaml
 
 from rtaffinity.errors import InputError
 from rtaffinity.paths import DEFAULT_CONFIG
+from rtaffinity.text import read_bytes
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
@@ -57,19 +58,8 @@ Node = Text | Items | Entries
 
 
 def read_document(path: Path) -> Node:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        is_new_install = path == DEFAULT_CONFIG and isinstance(error, FileNotFoundError)
-        raise InputError(
-            f"{path}: cannot read the configuration: {error.strerror}",
-            "run `rtaffinity init` to write one"
-            if is_new_install
-            else "give the path of a readable YAML file",
-        ) from None
-    if len(content) > MAX_BYTES:
-        raise InputError(f"{path}: larger than {MAX_BYTES >> 20} MiB", "check that this is the right file")
+    remedy = "run `rtaffinity init` to write one" if path == DEFAULT_CONFIG else None
+    content = read_bytes(path, "configuration", MAX_BYTES, if_missing=remedy)
     try:
         return _Composer(path, yaml.parse(content, _PARSER)).document()
     except yaml.reader.ReaderError as error:

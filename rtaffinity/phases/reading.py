@@ -14,8 +14,9 @@ import numpy as np
 from rtaffinity.errors import InputError
 from rtaffinity.phases.forecast import Floats
 from rtaffinity.phases.replay import Trace
+from rtaffinity.text import read_text
 
-MOST_BYTES = 64 << 20
+MAX_BYTES = 64 << 20
 _FEWEST_ROWS = 4
 _LARGEST = 1e30
 _HEAD_LINES = 50
@@ -75,18 +76,12 @@ def _key(name: str) -> str:
 
 
 def _table(path: Path) -> tuple[_Row, list[_Row]]:
+    lines = unicodedata.normalize("NFKC", read_text(path, "trace", MAX_BYTES)).split("\n")
     try:
-        with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
-        if len(content) > MOST_BYTES:
-            raise InputError(f"{path}: it is over {MOST_BYTES >> 20} MB", "keep only its latest rows")
-        lines = unicodedata.normalize("NFKC", content.decode("utf-8-sig")).splitlines()
         delimiter = max(_DELIMITERS, key=lambda one: _fit(list(islice(_rows(lines, one), _HEAD_LINES)), one))
         rows = list(_rows(lines, delimiter))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise InputError(f"{path}: it is not CSV in UTF-8 ({error})", "save it as CSV UTF-8") from None
+    except csv.Error as error:
+        raise InputError(f"{path}: it is not CSV: {error}", "look for a quote that is never closed") from None
     # Titles and notes may stand above the header, and a row of units below it.
     widest = max((row.filled for row in rows[:_HEAD_LINES]), default=0)
     first = next((at for at, row in enumerate(rows) if _is_data(row, widest)), len(rows))

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from rtaffinity.errors import Error, InputError
+from rtaffinity.text import read_text
 
-MAX_FILE_BYTES = 32_000_000
+MAX_FILE_BYTES = 32 << 20
 MAX_REPLY_BYTES = 32_000_000
 _INSTALL = "install it with: apt install swi-prolog-nox"
 
@@ -23,17 +24,10 @@ def require_prolog() -> None:
 
 
 def read_source(path: Path) -> str:
-    try:
-        if path.exists() and not path.is_file():
-            raise InputError(f"{path}: not a regular file")
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise InputError(f"{path}: larger than the limit of {MAX_FILE_BYTES // 10**6} MB")
-        return path.read_text("utf-8-sig")
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}:{line}: not UTF-8 text", "save it as UTF-8") from None
+    # A knowledge file is read for every search, and a pipe would then be empty or hang.
+    if os.path.exists(path) and not path.is_file():  # noqa: PTH110
+        raise InputError(f"{path}: not a regular file")
+    return read_text(path, "Prolog file", MAX_FILE_BYTES)
 
 
 def quoted(text: str) -> str:
@@ -58,8 +52,6 @@ class Session:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            # Personal start-up files and add-ons would change what a program means.
-            env=os.environ | dict.fromkeys(["XDG_CONFIG_HOME", "XDG_DATA_HOME"], "/nonexistent"),
             process_group=0,  # Ctrl-C is the parent's to handle.
         )
 

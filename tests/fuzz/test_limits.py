@@ -77,7 +77,7 @@ LIMITS = {
 }
 if EXAMPLES:  # These take seconds.
     LIMITS["graph-edges"] = (read_graph, lambda count: graph(tasks=1000, edges=count), 100_000)
-    LIMITS["prolog-bytes"] = (read_relations, "quiet(0).".ljust, 32_000_000)
+    LIMITS["prolog-bytes"] = (read_relations, "quiet(0).".ljust, 32 << 20)
 
 
 @pytest.mark.parametrize(("read", "text_of", "limit"), LIMITS.values(), ids=LIMITS)

@@ -69,7 +69,7 @@ def test_a_file_as_people_save_it_gives_the_same_trace(save, text):
         (CLEAN.replace("80.25", "80,25"), ":3: it has 3 fields"),
         ("cpu,disk\n#DIV/0!,1\n" + "1,2\n" * 5, ":2: cpu: '#DIV/0!' is not"),
         (CLEAN.replace("time", "CPU"), "two columns are named cpu"),
-        (CLEAN.encode("utf-16"), "not CSV in UTF-8"),
+        (CLEAN.encode("utf-16"), ":1: not UTF-8"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_place(save, content, message):
