@@ -1,6 +1,7 @@
 """The child process: it limits itself, then lets `server.pl` answer on the pipes that it was given."""
 
 import ctypes
+import json
 import os
 import resource
 import signal
@@ -18,10 +19,14 @@ def main(parent: str, server: str) -> None:
         hard = resource.getrlimit(kind)[1]
         resource.setrlimit(kind, (limit if hard == resource.RLIM_INFINITY else min(limit, hard), hard))
 
+    # Start-up files and add-ons would change what a program means. Prolog looks in every one of these.
+    places = ("HOME", "XDG_CONFIG_HOME", "XDG_CONFIG_DIRS", "XDG_DATA_HOME", "XDG_DATA_DIRS")
+    os.environ.update(dict.fromkeys(places, "/nonexistent"))
+
     from pyswip import Prolog  # Importing it starts Prolog, which must happen under the limits.
 
-    Prolog.consult(server)
-    list(Prolog.query("server:serve"))
+    # Not `Prolog.consult`, which does not escape its path.
+    list(Prolog.query(f"consult({json.dumps(server, ensure_ascii=False)}), server:serve"))
 
 
 if __name__ == "__main__":

@@ -43,6 +43,7 @@ explained(Cause, Codes) :-
 
 wording(said(Format, Arguments), Format, Arguments) :- !.
 wording(in(Name/Arity, Cause), "~q/~d: ~s", [Name, Arity, Codes]) :- !, explained(Cause, Codes).
+wording(foreign(File), "loads ~q, but only SWI-Prolog's own libraries may be loaded", [File]) :- !.
 wording(endless, "the call does not end (it was stopped after ~D inferences)", [Limit]) :- !, inference_limit(Limit).
 wording(error(resource_error(_), _), "out of memory: a term is too large or a recursion does not end", []) :- !.
 wording(error(permission_error(call, sandboxed, Goal), sandbox(_, Callers)), Format, [Name, Arity]) :- !,
@@ -144,12 +145,19 @@ add(Clause, Module, Source, Line) :-
     ->  throw(said("a clause's head cannot use ~w", [Name]))
     ;   Name/Arity == (',')/2
     ->  throw(said("clauses are separated by full stops, not by commas", []))
+    ;   Name/Arity == '.'/2  % SWI-Prolog reads a(1).a(2) as one term, a look-up in a dict.
+    ->  throw(said("a full stop needs a space or a new line after it", []))
     ;   assertz(defined(Module, Name, Arity, Source, Line))
     ),
     assertz(Module:Clause).
 
 directive(Goal, _) :- var(Goal), !, throw(said("a variable is not a directive", [])).
 directive(Goal, _) :- memberchk(Goal, [discontiguous(_), multifile(_), style_check(_), module(_, _), encoding(utf8)]), !.
+directive(ensure_loaded(File), Module) :- !, directive(use_module(File), Module).
+directive(Goal, _) :-
+    ( Goal = use_module(File) ; Goal = use_module(File, _) ),
+    \+ ( File = library(_), exists_source(File) ), !,
+    throw(foreign(File)).
 directive(Goal, Module) :-
     (   Goal = op(_, _, Name), atom(Name) -> true
     ;   memberchk(Goal, [dynamic(_), table(_)]), ground(Goal), \+ ( sub_term(Part, Goal), Part = _:_ ) -> true
@@ -164,7 +172,7 @@ user:prolog_load_file(_:File, _) :-
     \+ prolog_load_context(source, _),
     \+ ( atom(File), is_absolute_file_name(File) ),
     \+ ( File = library(Name), term_to_atom(Name, Text), \+ sub_atom(Text, _, _, _, '..') ),
-    throw(said("loads ~q, but only SWI-Prolog's own libraries may be loaded", [File])).
+    throw(foreign(File)).
 
 % Policies and operators' knowledge
 

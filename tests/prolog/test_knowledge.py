@@ -1,7 +1,9 @@
 import re
+import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -9,7 +11,7 @@ import pytest
 
 from rtaffinity.errors import Error, InputError
 from rtaffinity.model.problem import Cpu, Interrupts, Problem, Task
-from rtaffinity.prolog import covered, read_knowledge, require_prolog
+from rtaffinity.prolog import covered, read_knowledge, require_prolog, session
 from rtaffinity.prolog.session import Session
 
 PROBLEM = Problem(
@@ -31,7 +33,7 @@ def tables(tmp_path):
 
 def test_facts_and_rules_become_tables_by_position(tables):
     assert tables(
-        "\ufeff:- use_module(library(lists)).\r\n% Près du GPU\r\n"
+        "\ufeff:- ensure_loaded(library(lists)).\r\n% Près du GPU\r\n"
         "near_gpu(2). hot(6). near_gpu(0). near_gpu(99).\r\n"
         "quiet(C) :- off_intr_lp(C), \\+ hot(C), off_isolated_lp(C).\r\n"
         "next_to(A,B) :- B =:= A + 1.\r\n"
@@ -52,6 +54,8 @@ def test_body_pred_chooses_and_left_recursion_can_be_tabled(tables):
         ("a(0).\nb(0) c(2).", r":2:\d+: Syntax error: Operator expected"),
         ("a(0).\nb(0)", r":2:\d+: Syntax error: Unexpected end of file"),
         ("a(0), a(2).", ":1:1: clauses are separated by full stops"),
+        ("a(0).\na(2).a(3).", ":2:1: a full stop needs a space"),
+        (":- use_module(library(lsits)).", r":1:1: loads library\(lsits\), but only"),
         ("a(0).\n  :- halt.", ":2:3: calls halt/0, which is not allowed"),
         ("\na(X) :- b(X,1,2).\nb(_,_,_) :- halt(3).", ":2:1: a/1: calls halt/1, which is not allowed"),
         ("a(X) :- write(X).", ":1:1: a/1: calls write/1, which is not allowed"),
@@ -141,3 +145,16 @@ def test_a_file_cannot_load_another(tables, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="only SWI-Prolog's own libraries"):
         tables(":- use_module(other).")
     assert tables(":- use_module(library(clpfd)).\nbig(C) :- C #> 3.") == {"big": [[3]]}
+
+
+def test_personal_start_up_files_are_not_read(tables, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (folder := tmp_path / ".config/swi-prolog").mkdir(parents=True)
+    (folder / "init.pl").write_text(':- writeln("Hello").')
+    assert tables("hot(6).") == {"hot": [[3]]}
+
+
+def test_it_runs_from_a_folder_with_a_quote_in_its_name(tables, tmp_path, monkeypatch):
+    installed = shutil.copytree(Path(session.__file__).parent, tmp_path / "o'brien")
+    monkeypatch.setattr(session, "__file__", str(installed / "session.py"))
+    assert tables("hot(6).") == {"hot": [[3]]}
