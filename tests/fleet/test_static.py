@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,15 +14,17 @@ from hypothesis import strategies as st
 
 from rtaffinity.config.values import Config, Match, TaskConfig
 from rtaffinity.fleet import drop_ins, tuned
-from rtaffinity.model.members import Members
+from rtaffinity.model.members import Members, Thread
 from rtaffinity.node.memory import Held
 from rtaffinity.setup.naming import literal
+from rtaffinity.tasks.procfs import Procfs
 
 
-def render(tool, matches, **members):
+def render(tool, matches, root=Path("/nonexistent"), **members):
     tasks = tuple(TaskConfig(name, match) for name, match in matches.items())
     view = SimpleNamespace(config=Config(tasks), members=dict.fromkeys(matches, Members()) | members)
-    return tool.render(Held({}, dict.fromkeys(matches, frozenset({1, 35})), {}, {}), view)
+    held = Held({}, dict.fromkeys(matches, frozenset({1, 35})), {}, {})
+    return tuned.render(held, view, Procfs(root)) if tool is tuned else tool.render(held, view)
 
 
 def as_tuned_reads(rendering):
@@ -86,10 +89,51 @@ def test_a_profile_places_programs_and_interrupts():
     profile = as_tuned_reads(rendering)
     [(*numbers, pattern)] = [value.split(":", 4) for value in profile["scheduler"].values()]
     assert numbers[1:] == ["*", "*", "800000002"]
-    lines = ["plan1 -v", "/opt/plan2d", "/opt/planet", "vi /opt/plan1"]
+    lines = ["/opt/plan1 -v", "/opt/plan2d", "/opt/planet", "vi /opt/plan1"]
     assert [bool(re.search(pattern, line)) for line in lines] == [True, True, False, False]
     assert dict(profile["rtaffinity_irq_2"]) == {"type": "irq", "devices": "irq30,irq31", "affinity": "1,35"}
     assert list(rendering.omissions) == ["unit", "loop", "rest"]
+
+
+def groups_that_match(rendering, line):
+    groups = as_tuned_reads(rendering)["scheduler"]
+    return [name for name, value in groups.items() if re.search(value.split(":", 4)[4], line)]
+
+
+@pytest.mark.parametrize(
+    ("line", "numbers"),
+    [
+        ("/opt/arm/bin/vision --left", [1]),
+        ("/opt/arm/planner", [2]),
+        ("./planner", [2]),
+        ("planner --fast", [3]),
+        ("/usr/sbin/sshd -D", []),
+        ("bash", []),
+    ],
+)
+def test_a_process_is_in_the_group_of_its_own_task_alone(line, numbers):
+    matches = {
+        "arm": Match(exe="/opt/arm/*"),
+        "planner": Match(exe="/opt/arm/planner"),
+        "fast": Match(exe="/opt/arm/planner", cmdline="--fast"),
+    }
+    assert groups_that_match(render(tuned, matches), line) == [f"group.rtaffinity_{n}" for n in numbers]
+
+
+@pytest.mark.parametrize(
+    ("match", "member", "reason"),
+    [
+        (Match(exe="/opt/a/node"), 5_000_001, "would also move process 5000002"),
+        (Match(name="irq/9-*"), 5_000_003, "that of process 5000003 does not show it"),
+    ],
+)
+def test_a_task_that_command_lines_do_not_single_out_is_left_out(tmp_path, match, member, reason):
+    for pid, line in enumerate(["/opt/a/node\0", "/opt/b/node\0", ""], 5_000_001):
+        (thread := tmp_path / f"proc/{pid}/task/{pid}").mkdir(parents=True)
+        (thread / "comm").write_text("node\n" if line else "irq/9-eth0\n")
+        (tmp_path / f"proc/{pid}/cmdline").write_text(line)
+    members = Members(frozenset({Thread(member, 0, member, "")}))
+    assert reason in render(tuned, {"a": match}, tmp_path, a=members).omissions["a"]
 
 
 @given(
