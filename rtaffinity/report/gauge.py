@@ -49,13 +49,9 @@ class Gauge:
         """For a small cell, whose legend gives the unit."""
         if self.is_relative:
             return f"{100 * value:.0f}"
-        return (
-            f"{value:.0f}"
-            if 10 <= value < 9999.5
-            else f"{value:.1f}"
-            if value < 10
-            else f"{value / 1e3:.0f}k"
-        )
+        if value < 10:
+            return f"{value:.1f}"
+        return f"{value:.0f}" if value < 9999.5 else f"{value / 1e3:.0f}k"
 
     def shade(self, value: float) -> int:
         return bisect_left(STEPS, value / (self.limit or value))
