@@ -1,21 +1,24 @@
 """Learns from the kernel, without waiting, that a link has come, gone or changed."""
 
 import errno
-import os
+import socket
 from pathlib import Path
+
+_RTMGRP_LINK = 1
 
 
 class LinkEvents:
     def __init__(self, netns: Path | None) -> None:
         """Listen in our own network namespace, or in the one that this file stands for."""
-        # A single reading of the host has no use for pyroute2, which is slow to import.
-        from pyroute2 import IPRoute
-        from pyroute2.netlink.rtnl import RTMGRP_LINK
+        kind = socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE
+        if netns:
+            from pyroute2.netns import create_socket  # Too slow and too large to load in the daemon.
 
-        self._route = IPRoute(netns=str(netns), flags=0) if netns else IPRoute()
+            self._route: socket.socket = create_socket(str(netns), *kind, flags=0)
+        else:
+            self._route = socket.socket(*kind)
         try:
-            self._route.bind(groups=RTMGRP_LINK)
-            os.set_blocking(self._route.fileno(), False)
+            self._route.bind((0, _RTMGRP_LINK))
         except BaseException:
             self._route.close()
             raise
@@ -25,7 +28,7 @@ class LinkEvents:
         happened = False
         while True:
             try:
-                os.read(self._route.fileno(), 1)  # The rest of the datagram is dropped.
+                self._route.recv(1, socket.MSG_DONTWAIT)  # The rest of the datagram is dropped.
             except BlockingIOError:
                 return happened
             except OSError as error:
