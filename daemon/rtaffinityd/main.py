@@ -1,12 +1,12 @@
 """`rtaffinityd`."""
 
 import faulthandler
-import os
 from pathlib import Path
 
 import click
 
 from rtaffinity import paths
+from rtaffinity.cli.blas import use_one_blas_thread
 from rtaffinity.cli.options import config_option
 from rtaffinity.output import reporting_errors
 
@@ -21,8 +21,7 @@ def main(config_path: Path, recover: bool) -> None:
     It stays in the foreground. SIGHUP reloads the configuration. SIGTERM undoes an unfinished trial
     and leaves the accepted placement in force.
     """
-    # Before NumPy loads: its BLAS would start a thread for each CPU, and the daemon needs none of them.
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    use_one_blas_thread()
     faulthandler.enable()  # The watchdog's SIGABRT then logs where the daemon hung.
     with reporting_errors("rtaffinityd"):
         if recover:

@@ -6,6 +6,7 @@ from importlib import import_module
 import click
 
 from rtaffinity.cli import commands
+from rtaffinity.cli.blas import use_one_blas_thread
 from rtaffinity.output import reporting_errors
 
 
@@ -37,3 +38,4 @@ def main() -> None:
 
     Start with `demo` for a built-in workload, or with `init` and `check` for your own.
     """
+    use_one_blas_thread()
