@@ -15,6 +15,7 @@ from rtaffinity.tuning.job import Job
 from rtaffinity.tuning.plant import Decision, Tick
 from rtaffinityd.activity import State
 from rtaffinityd.real_site import RealSite
+from rtaffinityd.stand_in import StandIn
 from rtaffinityd.status import Status, TaskStatus, read_status, read_tasks
 from rtaffinityd.supervisor import Supervisor
 
@@ -22,12 +23,11 @@ from rtaffinityd.supervisor import Supervisor
 class Desk:
     """A method that cannot do as told raises Error."""
 
-    def __init__(self, config_path: Path, config: Config, ground: Ground) -> None:
-        self._config_path, self._ground = config_path, ground
-        self._trials_before = self._searches_before = 0
+    def __init__(self, config_path: Path, config: Config, ground: Ground, stand_in: StandIn) -> None:
+        self._config_path, self._ground, self._stand_in = config_path, ground, stand_in
         self._failures: Mapping[str, str] = {}
         self._tasks: tuple[int, dict[str, TaskStatus]] | None = None
-        self._open(RealSite(config, ground))
+        self._open(RealSite(config, ground, stand_in), trials=0, searches=0)
 
     @property
     def config(self) -> Config:
@@ -36,7 +36,7 @@ class Desk:
     @property
     def searches(self) -> int:
         """Since the start. A check that needed no trial is none."""
-        return self._searches_before + self.site.searches
+        return self.site.searches
 
     @property
     def interval_s(self) -> float:
@@ -79,9 +79,11 @@ class Desk:
             raise Error("no critical task is running")
 
     def pause(self, reason: str) -> None:
-        self._ground.memory.set_pause(reason)
         self._ground.note(Decision("pause", reason))
-        self.supervisor.interrupt()
+        try:
+            self.supervisor.interrupt()
+        finally:  # Only now, so that the undo waits for no disk, and `paused` means that it is over.
+            self._ground.memory.set_pause(reason)
 
     def resume(self) -> None:
         if self.site.pause:
@@ -92,32 +94,35 @@ class Desk:
 
     def release(self) -> Released:
         self.pause(RELEASED)
-        released = release(self._ground.placer, self._ground.memory)
+        with self._stand_in.covering():
+            released = release(self._ground.placer, self._ground.memory)
         self.site.moved()
         self._ground.note(Decision("release", str(released)))
         return released
 
     def reload(self) -> None:
         """A file that is bad, or that cannot be put to work, leaves the old configuration in force."""
-        old, new = self.config, RealSite(load_config(self._config_path), self._ground)
-        self._trials_before, self._searches_before = self.supervisor.trials, self.searches
+        with self._stand_in.covering():
+            old, new = self.config, RealSite(load_config(self._config_path), self._ground, self._stand_in)
+        counts = self.supervisor.trials, self.searches
         self.close()
         try:
-            self._open(new)
+            self._open(new, *counts)
         except (Error, OSError):
-            self._open(RealSite(old, self._ground))
+            self._open(RealSite(old, self._ground, self._stand_in), *counts)
             raise
         self._ground.note(Decision("reload", f"{self._config_path} is in force"))
 
     def close(self) -> None:
         self._cleanup.close()
 
-    def _open(self, site: RealSite) -> None:
+    def _open(self, site: RealSite, trials: int, searches: int) -> None:
         with ExitStack() as cleanup:
-            self.site = cleanup.enter_context(site)
-            site.restore()
+            with self._stand_in.covering():  # Until then, answers are about the old site.
+                cleanup.enter_context(site).restore()
+            self.site = site
             self.supervisor = Supervisor(site, Job.of(site.config), site.config.mode, time.monotonic())
-            self.supervisor.trials = self._trials_before
+            self.supervisor.trials, site.searches = trials, searches
             cleanup.callback(self.supervisor.close)
             self._cleanup, self._tasks = cleanup.pop_all(), None
 

@@ -5,6 +5,7 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from rtaffinity.tuning.plant import Decision
@@ -26,7 +27,7 @@ class Pool:
 
     def make_room(self) -> None:
         if len(self.connections) >= self.capacity:
-            min(self.connections, key=lambda client: (client.is_streaming, client.active_s)).close()
+            min(self.connections, key=lambda client: (client.is_owed_more, client.active_s)).close()
 
 
 @dataclass(frozen=True)
@@ -66,13 +67,31 @@ class Connection(_Watched):
         self._received = b""
         self._replies: deque[Iterator[bytes]] = deque()
         self._unsent = memoryview(b"")
-        self._is_ending = False
+        self._is_ending = self._is_put_off = False
         pool.connections.append(self)
         self.rearm()
 
     @property
     def is_behind(self) -> bool:
         return bool(self._unsent or self._replies)
+
+    @property
+    def is_owed_more(self) -> bool:
+        return self.is_streaming or self._is_put_off
+
+    def is_idle(self, now_s: float) -> bool:
+        """A client that waits for us is not."""
+        return now_s - self.active_s > IDLE_S and (self.is_behind or not self.is_owed_more)
+
+    def put_off(self) -> None:
+        """Leave the present request unanswered, and those after it unread, until `catch_up`."""
+        self._is_put_off = True
+
+    def catch_up(self, answer: Callable[[], None]) -> None:
+        with self._turn():
+            answer()
+            self._is_put_off = False
+            self._write()
 
     def send(self, pieces: Iterable[bytes], *, last: bool = False) -> None:
         """A long reply should be lazy: others get their turns between its pieces, which may be empty."""
@@ -91,7 +110,7 @@ class Connection(_Watched):
         elif self._is_ending:
             self.close()
         else:
-            self._wait_for(0 if self.is_streaming else selectors.EVENT_READ, self._take_turn)
+            self._wait_for(0 if self.is_owed_more else selectors.EVENT_READ, self._take_turn)
 
     def close(self) -> None:
         if self.is_open:
@@ -102,13 +121,12 @@ class Connection(_Watched):
 
     @property
     def _has_request(self) -> bool:
-        return not (self.is_streaming or self._is_ending) and self._protocol.terminator in self._received
+        return not (self.is_owed_more or self._is_ending) and self._protocol.terminator in self._received
 
     def _take_turn(self, events: int) -> None:
         if not self._events:  # It was closed or put off after the selector had found it ready.
             return
-        started_s = time.thread_time()
-        try:
+        with self._turn():
             if self._events == selectors.EVENT_READ:
                 self._read()
             if self._has_request and not self.is_behind:
@@ -116,6 +134,12 @@ class Connection(_Watched):
                 self.active_s = time.monotonic()
                 self._protocol.answer(self, request)
             self._write()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        started_s = time.thread_time()
+        try:
+            yield
         except BlockingIOError:
             pass
         except OSError:
@@ -172,7 +196,7 @@ class Listener(_Watched):
         for pool in self._pools:
             pool.worked_s = 0.0
         for connection in self.connections:
-            connection.close() if now_s - connection.active_s > IDLE_S else connection.rearm()
+            connection.close() if connection.is_idle(now_s) else connection.rearm()
 
     def close(self) -> None:
         for connection in self.connections:

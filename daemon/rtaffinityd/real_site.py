@@ -1,8 +1,9 @@
 """A real node as the supervisor's `Site`."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from rtaffinity.config.values import Config, Mode
 from rtaffinity.errors import Error
@@ -20,15 +21,36 @@ from rtaffinity.placement import DriftKind
 from rtaffinity.store import FILE_NAME, Store
 from rtaffinity.tuning.plant import Decision, Interrupted, LoadSample, Tick
 from rtaffinityd.given import GivenPolicy
+from rtaffinityd.stand_in import StandIn
 
 SQUEEZED_FOR_S = 5.0
 MISFIT_FOR_S = 10.0  # At boot, tasks and interfaces may come a little after us.
 _CANDIDATES = 3
 
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def _covered(method: Callable[Concatenate[Any, _P], _T]) -> Callable[Concatenate["RealSite", _P], _T]:
+    """For a method that may take long. Status is read meanwhile: it may replace a part, but not alter one."""
+
+    def covered(site: "RealSite", /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        with site.stand_in.covering():
+            return method(site, *args, **kwargs)
+
+    return covered
+
 
 class RealSite(Node):
-    def __init__(self, config: Config, ground: Ground) -> None:
+    apply, hold, reapply = _covered(Node.apply), _covered(Node.hold), _covered(Node.reapply)
+    scenario, own_pins = _covered(Node.scenario), _covered(Node.own_pins)
+    is_in_force = _covered(Node.is_in_force)
+
+    def __init__(self, config: Config, ground: Ground, stand_in: StandIn) -> None:
         super().__init__(config, ground)
+        self.stand_in = stand_in
+        self.placed = ground.placer.in_force or {}
+        """The placement in force, as of the last finished move."""
         self.searches = 0
         self._store = Store(ground.state_dir / FILE_NAME, self._warn)
         self._given = GivenPolicy(self)
@@ -97,6 +119,7 @@ class RealSite(Node):
     def remember(self, miss: Miss | None) -> None:
         self.ground.memory.set_miss(miss)
 
+    @_covered
     def recall(self, scenario: Scenario) -> Experience | None:
         try:
             nearest = self._store.nearest(scenario, _CANDIDATES)
@@ -109,19 +132,26 @@ class RealSite(Node):
     def has_given_policy(self) -> bool:
         return self._given.current is not None
 
+    @_covered
     def prescribe(self, sample: LoadSample) -> Held:
         assert self._given.current
         return self._given.current.prescribe(sample.usage, self.held)
 
+    @_covered
     def advisor(self, scenario: Scenario) -> ChildAdvisor:
         self.searches += 1
         return super().advisor(scenario)
 
+    @_covered
     def revert(self) -> None:
         try:
             super().revert()
         except Error as error:  # The placer goes on trying with each tick.
             self.note(Decision("error", f"undoing a trial: {error}"))
+
+    def moved(self) -> None:
+        self.placed = self.ground.placer.in_force or {}
+        super().moved()
 
     def rest(self) -> None:
         self.sources.rest()
@@ -162,6 +192,7 @@ class RealSite(Node):
                 self.hold(kept)
             else:
                 release(self.ground.placer, self.ground.memory, keep_import=True)
+                self.moved()
             self.note(Decision("release", f"the configuration no longer names {unnamed}: given back"))
         except (Error, Interrupted) as error:
             self._warn(f"the configuration no longer names {unnamed}, but it is not given back: {error}")

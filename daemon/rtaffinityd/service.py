@@ -13,22 +13,24 @@ from rtaffinity.config import load_config
 from rtaffinity.errors import Error
 from rtaffinity.node.node import open_ground
 from rtaffinity.text import printable
-from rtaffinity.tuning.plant import Decision
+from rtaffinity.tuning.plant import Decision, Tick
 from rtaffinityd.activation import Notifier, inherited_socket
 from rtaffinityd.desk import Desk
 from rtaffinityd.history import History
 from rtaffinityd.metrics import Exporter
 from rtaffinityd.operators import OperatorServer
+from rtaffinityd.stand_in import LONGEST_SILENCE_S, StandIn
 
 FLUSH_EVERY_S = 3600.0
 
 
 class Service:
-    """Signals are only noted, and heeded between ticks, so that none breaks into a move or an undo."""
+    """Signals and orders are only noted, and heeded between ticks, so none breaks into a move or an undo."""
 
     def __init__(self, config_path: Path) -> None:
         self._config_path = config_path
-        self._history, self._notifier = History(), Notifier()
+        self._history, self._notifier, self._stand_in = History(), Notifier(), StandIn()
+        self._clients_ticked_s = 0.0
         self._must_stop = self._must_reload = False
         # Ctrl-Z stops it for good: suspended, it would leave a trial in force with nobody watching.
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGHUP):
@@ -46,14 +48,17 @@ class Service:
         history, inherited, run_dir = self._history, inherited_socket(), paths.run_dir()
         with ExitStack() as stack:
             # First of all, so that a trial left by a crash is undone even if the configuration is now bad.
-            ground = open_ground(run_dir, paths.state_dir(), history.note, on_step=self._notifier.working)
+            ground = open_ground(run_dir, paths.state_dir(), self._note, on_step=self._notifier.working)
             self._ground = stack.enter_context(ground)
             config = load_config(self._config_path)
             self._selector = stack.enter_context(selectors.EpollSelector())
-            self._desk = desk = stack.enter_context(closing(Desk(self._config_path, config, self._ground)))
+            self._desk = desk = Desk(self._config_path, config, self._ground, self._stand_in)
+            stack.callback(desk.close)
             self._exporter = stack.enter_context(closing(Exporter(desk, history, self._selector)))
             operators = OperatorServer(desk, history, self._selector, run_dir, inherited, self._reload)
             self._operators = stack.enter_context(closing(operators))
+            stack.callback(self._stand_in.close)
+            self._stand_in.start(self._selector.fileno(), self._serve_meanwhile)
             history.note(Decision("start", f"mode {config.mode}, tasks: {len(config.tasks)}"))
             self._notifier.ready()
             self._loop()
@@ -64,13 +69,15 @@ class Service:
 
     def _loop(self) -> None:
         tick_due_s, flush_due_s = 0.0, time.monotonic() + FLUSH_EVERY_S
+        orders = self._operators.orders
         while not self._must_stop:
             urgent = self._desk.site.sources.filenos()
-            wait_s = max(0.0, tick_due_s - time.monotonic())
+            wait_s = 0.0 if orders else max(0.0, tick_due_s - time.monotonic())
             ready, _, _ = select.select([self._selector.fileno(), *urgent], [], [], wait_s)
             if self._selector.fileno() in ready:
-                for key, events in self._selector.select(0):
-                    key.data(events)
+                self._give_turns()
+            for _ in range(len(orders)):
+                orders.popleft()()
             if self._must_reload:
                 self._heed_hangup()
             now_s = time.monotonic()
@@ -82,11 +89,27 @@ class Service:
                 self._ground.memory.flush()
 
     def _tick(self) -> None:
-        tick = self._desk.tick()
-        self._exporter.observe(tick)
-        self._operators.tick(tick.now_s)
+        self._tick_clients(tick := self._desk.tick())
         state, reason = self._desk.supervisor.state
         self._notifier.alive(printable(f"{state}: {reason}"), tick.now_s)
+
+    def _tick_clients(self, tick: Tick) -> None:
+        self._clients_ticked_s = time.monotonic()
+        self._exporter.observe(tick)
+        self._operators.tick(tick.now_s)
+
+    def _give_turns(self) -> None:
+        for key, events in self._selector.select(0):
+            key.data(events)
+
+    def _serve_meanwhile(self) -> None:
+        self._give_turns()
+        if (now_s := time.monotonic()) - self._clients_ticked_s > LONGEST_SILENCE_S:
+            self._tick_clients(Tick(now_s))
+
+    def _note(self, decision: Decision) -> None:
+        with self._stand_in.lock:  # It is passed on to clients, also from the middle of a move.
+            self._history.note(decision)
 
     def _heed_hangup(self) -> None:
         self._must_reload = False

@@ -107,7 +107,7 @@ def _task_status(site: RealSite, task: TaskConfig, tally: Tally | None, failure:
 
 
 def _cpus(site: RealSite, task: str) -> list[int]:
-    members, placed = site.view.members[task], (site.ground.placer.in_force or {}).get(task)
+    members, placed = site.view.members[task], site.placed.get(task)
     has_drifted = any(drift.task == task for drift in site.drift)
     if placed and site.config.mode is not Mode.OBSERVE and not has_drifted:
         return sorted(placed)

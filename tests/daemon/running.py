@@ -18,11 +18,9 @@ class Daemon:
         """Its standard error, over all of its starts."""
         return self._log.read_text()
 
-    def spawn(self, **options):
+    def spawn(self, module="rtaffinityd", **options):
         with self._log.open("a") as log:
-            self.process = self.scene.spawn(
-                "rtaffinityd", "--config", self.scene.config, stderr=log, **options
-            )
+            self.process = self.scene.spawn(module, "--config", self.scene.config, stderr=log, **options)
         return self.process
 
     def start(self, **options):

@@ -46,6 +46,9 @@ class Methods:
             f"{INTERFACE}.Release": Method(Access.CHANGE, lambda: [reply(desk.release())]),
         }
 
+    def changes_something(self, call: Call) -> bool:
+        return call.method in self._table and self._table[call.method].needs is Access.CHANGE
+
     def answer(self, call: Call, access: Access, connection: Connection) -> Pieces:
         """Raises Refusal, or the Error of an act that failed."""
         if not (method := self._table.get(call.method)):

@@ -3,7 +3,9 @@
 import math
 import selectors
 import socket
+from collections import deque
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from rtaffinity.control import INTERFACE, SOCKET_NAME, is_listening
@@ -29,6 +31,8 @@ class OperatorServer:
     ) -> None:
         self._desk, self._history = desk, history
         self._readers = readers_gid(desk.config)
+        self.orders: deque[Callable[[], None]] = deque()
+        """The calls that change something. Only the loop carries them out, between its other acts."""
         self._streams = Streams(desk)
         self._methods = Methods(desk, history, self._streams, reload)
         self._pools = {
@@ -77,6 +81,14 @@ class OperatorServer:
             connection.send([_bad_request(str(error))], last=True)
             return
         access = next(access for access, pool in self._pools.items() if pool is connection.pool)
+        respond = partial(self._respond, connection, call, access)
+        if access is Access.CHANGE and self._methods.changes_something(call):
+            connection.put_off()
+            self.orders.append(partial(connection.catch_up, respond))
+        else:
+            respond()
+
+    def _respond(self, connection: Connection, call: Call, access: Access) -> None:
         try:
             pieces = self._methods.answer(call, access, connection)
         except Refusal as refusal:
