@@ -1,11 +1,14 @@
 """What each command and socket call costs, on a small input and a large one. Needs root and two CPUs.
 
-`demo`, `tune` and a waiting `retune` take as long as their trials: see benchmarks.demo and benchmarks.daemon.
+The large input has 256 CPUs, 2,000 IRQs, 200 tasks, 20,000 threads, and a full database and history.
+`tune` is given one short trial. `demo` has no input: see benchmarks.demo. The table is Markdown.
 """
 
 import json
 import os
 import random
+import signal
+import socket
 import subprocess
 import sys
 import time
@@ -20,16 +23,15 @@ from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
 import click
-import psutil
 
 from benchmarks.follow import crowd
 from benchmarks.replies import scrape
-from benchmarks.rig import eventually, free_port, open_scene, start_daemon
+from benchmarks.rig import cpu_s, eventually, free_port, open_scene, start_daemon
 from rtaffinity import control, paths
 from rtaffinity.model.problem import Role, Task
 from rtaffinity.model.trial import Trial
-from rtaffinity.node.memory import Held
-from rtaffinity.output import say, say_table
+from rtaffinity.node.memory import Held, Memory
+from rtaffinity.output import say
 from rtaffinity.store import FILE_NAME, Store
 from rtaffinity.tasks.procfs import cpu_time_ns
 
@@ -64,15 +66,20 @@ class Cost(NamedTuple):
 
 def command(folder: Path, line: str) -> Cost:
     """A command that fails has done less than its job, so that ends the benchmark."""
+    is_endless = line == "watch"
     with TemporaryFile() as errors:
         started_s, argv = time.monotonic(), [sys.executable, "-m", "rtaffinity", *line.split()]
-        with subprocess.Popen(argv, cwd=folder, stdout=subprocess.DEVNULL, stderr=errors) as process:
+        output = subprocess.PIPE if is_endless else subprocess.DEVNULL
+        with subprocess.Popen(argv, cwd=folder, stdout=output, stderr=errors) as process:
+            if process.stdout:
+                process.stdout.readline()
+                os.kill(process.pid, signal.SIGINT)
             _, status, used = os.wait4(process.pid, 0)
         wall_s = time.monotonic() - started_s
         if status:
             errors.seek(0)
             raise click.ClickException(f"`rtaffinity {line}` failed: {errors.read().decode()}")
-    return Cost(line, 1e3 * (used.ru_utime + used.ru_stime), 1e3 * wall_s)
+    return Cost(f"`{line.partition(' --config')[0]}`", 1e3 * (used.ru_utime + used.ru_stime), 1e3 * wall_s)
 
 
 def call(daemon_pid: int, port: int, method: str, repeats: int) -> Cost:
@@ -84,13 +91,26 @@ def call(daemon_pid: int, port: int, method: str, repeats: int) -> Cost:
             scrape(port)
         elif method == "Watch":
             next(control.follow(method))
+        elif method.startswith("Get"):
+            _ask_the_service(method)
         else:
             control.call(method, patience_s=300)
         wall_s = time.monotonic() - started_s
         time.sleep(0.002)  # Another process's clock is brought up to date when it sleeps.
         costs.append((((cpu_time_ns(daemon_pid) or 0) - before_ns) / 1e6, 1e3 * wall_s))
         time.sleep(0.11)  # Replies are cached until the next tick.
-    return Cost(f"call {method}", *map(median, zip(*costs, strict=True)))
+    return Cost(f"call `{method}`", *map(median, zip(*costs, strict=True)))
+
+
+def _ask_the_service(method: str) -> None:
+    parameters = {} if method == "GetInfo" else {"interface": control.INTERFACE}
+    request = {"method": f"org.varlink.service.{method}", "parameters": parameters}
+    with socket.socket(socket.AF_UNIX) as daemon, daemon.makefile("rb") as replies:
+        daemon.connect(str(paths.run_dir() / control.SOCKET_NAME))
+        daemon.sendall(json.dumps(request).encode() + b"\0")
+        daemon.shutdown(socket.SHUT_WR)
+        if "error" in (reply := json.loads(replies.read()[:-1])):
+            raise click.ClickException(f"{method} failed: {reply}")
 
 
 def files(scene: Any, size: Size, _: ExitStack) -> Iterator[Cost]:
@@ -121,6 +141,7 @@ def files(scene: Any, size: Size, _: ExitStack) -> Iterator[Cost]:
 def stored(scene: Any, size: Size, _: ExitStack) -> Iterator[Cost]:
     chance, names = random.Random(0), [f"task{n}" for n in range(size.tasks)]
     tasks = [Task(name, Role.CRITICAL, 100.0) if name == "task0" else Task(name) for name in names]
+    tasks = [replace(task, cpus=frozenset(range(size.cpus))) for task in tasks]  # As a node records them.
     assignments = [{name: chance.randrange(size.cpus) for name in names} for _ in range(size.trials)]
     assignments[0]["task0"] = 1
     trials = [Trial(each, {"task0": 80.0 if each["task0"] % 2 else 200.0}) for each in assignments]
@@ -131,35 +152,45 @@ def stored(scene: Any, size: Size, _: ExitStack) -> Iterator[Cost]:
         scenario = replace(search.scenario, load={"packets:eth0": 100 * 2.0**number})
         id = store.save(search := replace(search, scenario=scenario))
     searches.hold(Held.of(replace(search, id=id)))
-    for line in ("policy", "explain", "explain --list", "explain --diff 1 2", "report -o out.html", "export"):
+    explaining = "explain", "explain --list", "explain --diff 1 2", "explain --placement task0=1"
+    for line in ("policy", *explaining, "report -o out.html", "export"):
         yield command(scene.folder, line)
+    started_s, before_s = time.monotonic(), time.process_time()
+    Store(paths.state_dir() / FILE_NAME, searches.fail).nearest(scenario)
+    spent_s = time.process_time() - before_s, time.monotonic() - started_s
+    yield Cost("the daemon's first recall", *(1e3 * seconds for seconds in spent_s))
 
 
 def live(scene: Any, size: Size, cleanup: ExitStack) -> Iterator[Cost]:
     folder, port = scene.folder, free_port()
-    cleanup.enter_context(crowd(size.tasks, size.threads // size.tasks, busy=2))
+    pids = cleanup.enter_context(crowd(size.tasks, size.threads // size.tasks, busy=2))
     scene.start("control")
-    tasks = {f"t{n}": {"match": {"pid": pid}} for n, pid in enumerate(_crowd_pids())}
-    scene.configure({"control": {"deadline": "1s"}} | tasks, mode="enforce", metrics=port)
+    tasks: dict[str, object] = {f"t{n}": {"match": {"pid": pid}} for n, pid in enumerate(pids)}
+    tasks = {"control": {"deadline": "1s", "cpus": scene.cpus[:1]}} | tasks
+    scene.configure(tasks, mode="enforce", metrics=port)
     (folder / "rule.pl").write_text("assign(Control) :- lp(Control).\n")
     config = f"--config {scene.config.name}"
     for line in ("init -o new.yaml", f"check {config}", f"import rule.pl {config}"):
         yield command(folder, line)
-    daemon = start_daemon(cleanup, scene)
-    # It answers nobody while it moves 20,000 threads.
-    eventually(lambda: control.call("Status", patience_s=300)["assignment"], within_s=600)
+    started_s, daemon = time.monotonic(), start_daemon(cleanup, scene)
+    pid = daemon.process.pid
+    yield Cost("`rtaffinityd`, until it answers", 1e3 * cpu_s(pid), 1e3 * (time.monotonic() - started_s))
+    eventually(lambda: daemon.decisions("enforce"), within_s=300)
+    yield Cost("`rtaffinityd`, until all is placed", 1e3 * cpu_s(pid), 1e3 * (time.monotonic() - started_s))
     for _ in range(size.decisions):
         control.call("Pause", reason="The arm is enabled. " * 10)
-    for method in ("Resume", "Status", "Policy", "History", "Watch", "/metrics", "Pause"):
-        yield call(daemon.process.pid, port, method, repeats=9)
-    yield from (command(folder, line) for line in ("status", "history", "pause", "resume"))
-    yield from (call(daemon.process.pid, port, method, repeats=1) for method in ("Reload", "Release"))
-    yield from (command(folder, line) for line in ("reload", "release"))
-
-
-def _crowd_pids() -> list[int]:
-    """By id, as another benchmark's crowd has the same names."""
-    return [child.pid for child in psutil.Process().children() if child.name().startswith("crowd-")]
+    questions = "GetInfo", "GetInterfaceDescription", "Status", "Policy", "History", "Watch", "/metrics"
+    yield from (call(pid, port, method, repeats=9) for method in (*questions, "Pause", "Resume"))
+    yield from (command(folder, line) for line in ("status", "history", "watch", "pause", "resume", "reload"))
+    scene.configure(tasks, mode="tune", metrics=port, trials={"window": "1s", "budget": 1})
+    yield from (call(pid, port, method, repeats=1) for method in ("Reload", "Retune"))
+    yield command(folder, "retune --no-wait")
+    yield call(pid, port, "Release", repeats=1)
+    daemon.stop()
+    Memory(paths.run_dir(), paths.state_dir(), searches.fail).set_pause(None)
+    # It misses its deadline until it is placed, so `tune` places every thread and `release` undoes that.
+    scene.control("control", cpus=scene.cpus[:1], slow_us=2e6)
+    yield from (command(folder, line) for line in (f"tune {config}", "release"))
 
 
 PARTS = {part.__name__: part for part in (files, stored, live)}
@@ -174,9 +205,10 @@ def main(parts: tuple[str, ...], sizes: tuple[str, ...]) -> None:
         with ExitStack() as cleanup:
             for cost in PARTS[part](open_scene(cleanup), SIZES[size], cleanup):
                 say(f"{size}: {cost.what}: {cost.cpu_ms:.1f} ms of CPU", err=True)
-                rows.setdefault(cost.what, []).extend((f"{cost.cpu_ms:.1f}", f"{cost.wall_ms:.1f}"))
-    header = [f"{size.upper()} {clock} MS" for size in sizes for clock in ("CPU", "WALL")]
-    say_table(("WHAT", *header), ([what, *figures] for what, figures in rows.items()))
+                rows.setdefault(cost.what, []).extend(f"{ms:,.{int(ms < 10)}f}" for ms in cost[1:])
+    header = ["", *(f"{size}, {clock} ms" for size in sizes for clock in ("CPU", "wall"))]
+    for row in (header, ["---"] * len(header), *([what, *figures] for what, figures in rows.items())):
+        say(f"| {' | '.join(row)} |")
 
 
 if __name__ == "__main__":

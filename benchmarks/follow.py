@@ -35,9 +35,9 @@ def _be_crowd_member(name: str, threads: int, is_busy: bool, ready: int) -> None
 
 
 @contextmanager
-def crowd(processes: int, threads_each: int, busy: int) -> Iterator[None]:
-    """In each of the first `busy` processes, one thread wakes ten times a second."""
-    pids = []
+def crowd(processes: int, threads_each: int, busy: int) -> Iterator[list[int]]:
+    """Gives the processes' ids. In each of the first `busy`, one thread wakes ten times a second."""
+    pids: list[int] = []
     wait, ready = os.pipe()
     try:
         for number in range(processes):
@@ -49,7 +49,7 @@ def crowd(processes: int, threads_each: int, busy: int) -> Iterator[None]:
             pids.append(pid)
         os.close(ready)
         os.read(wait, 1)
-        yield
+        yield pids
     finally:
         os.close(wait)
         for pid in pids:
