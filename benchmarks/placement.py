@@ -33,7 +33,8 @@ def main(tasks: int = 200, threads_each: int = 100) -> None:
         for index in range(tasks):
             subject = subjects[f"task{index}"] = Subject()
             stack.callback(subject.stop)
-            subject.ask("threads", threads_each - 1)
+            if threads_each > 1:
+                subject.ask("threads", threads_each - 1)
         time.sleep(5)  # Newborn threads are watched more closely.
         members = {name: subject.whole() for name, subject in subjects.items()}
         first, second = (dict.fromkeys(members, frozenset({cpu})) for cpu in (0, 1))
@@ -42,6 +43,10 @@ def main(tasks: int = 200, threads_each: int = 100) -> None:
         report("first trial", lambda: placer.apply(first, members))
         report("accept", placer.accept)
         report("next trial, all move", lambda: placer.apply(second, members))
+        report("revert", placer.revert)
+        report(
+            "next trial, one task moves", lambda: placer.apply(first | {"task0": second["task0"]}, members)
+        )
         report("revert", placer.revert)
         report("follow, every 0.1 s", lambda: placer.follow(members), 20, 0.1)
         report("drift", placer.drift, 5)

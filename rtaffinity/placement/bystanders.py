@@ -9,7 +9,6 @@ As long as we are a reason for the controller to be on, we repair all that.
 """
 
 import os
-import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -22,6 +21,7 @@ from rtaffinity.placement.kernel import (
     cpu_landmarks,
     get_mask,
     inodes,
+    is_old_kernel,
     list_ids,
     now_ticks,
     online_cpus,
@@ -39,15 +39,11 @@ _AFTERSHOCK_S = 3.0
 """The kernel updates cpusets a little after a CPU has come or gone."""
 
 
-def _is_old_kernel() -> bool:
-    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (6, 2)
-
-
 class Bystanders:
     def __init__(self, record: Record, hierarchy: Hierarchy | None, save: Callable[[], None]) -> None:
         self._record = record
         may_wipe = (
-            hierarchy and hierarchy.version == 2 and (_is_old_kernel() or read_cpus(CPU_DIR / "isolated"))
+            hierarchy and hierarchy.version == 2 and (is_old_kernel() or read_cpus(CPU_DIR / "isolated"))
         )
         self._hierarchy = hierarchy if may_wipe else None
         self._save = save
@@ -68,7 +64,7 @@ class Bystanders:
         entry = self._record.bystanders
         self._survey()
         entry.exposed = True
-        entry.spills |= _is_old_kernel() and not self._hierarchy.hands_down("/")
+        entry.spills |= is_old_kernel() and not self._hierarchy.hands_down("/")
         self._save()
         try:
             yield

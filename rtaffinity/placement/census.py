@@ -1,7 +1,7 @@
 """Keeps the record's threads true: who has ended, who was born, and what a newborn has from us."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 
 from rtaffinity.model.members import Members
 from rtaffinity.placement import irqs
@@ -54,11 +54,7 @@ class Census:
     def assign(self, members: Mapping[str, Members]) -> set[int]:
         """Note what these tasks now consist of. Returns the processes concerned."""
         processes = self._record.processes
-        former = {
-            pid
-            for pid, process in processes.items()
-            if process.whole in members or any(t.task in members for t in process.threads.values())
-        }
+        former = self.pids_of(members.keys())
         concerned = self.refresh(former.union(*(each.pids for each in members.values())))
         for process in (processes[pid] for pid in former if pid in processes):
             if process.whole in members:
@@ -93,6 +89,13 @@ class Census:
         for pid in births.keys() - living.keys() - newborn.keys():
             self.forget(pid)
         return set(births)
+
+    def pids_of(self, tasks: Set[str]) -> set[int]:
+        return {
+            pid
+            for pid, process in self._record.processes.items()
+            if process.whole in tasks or not tasks.isdisjoint(t.task for t in process.threads.values())
+        }
 
     def stirred(self) -> set[int]:
         """The processes that have ended, or whose number of threads has changed. One stat each."""

@@ -102,6 +102,14 @@ class Hierarchy:
                 return [path for path in folder.iterdir() if path.is_dir()]
         return []
 
+    def reserved_cpus(self, folder: Path) -> Mask:
+        """Those of an exclusive cpuset or a partition. A sibling's overlap fails on v1, and ends it on v2."""
+        name = "cpuset.cpu_exclusive" if self.version == 1 else "cpuset.cpus.partition"
+        with suppress(OSError):  # It has no controller, or was removed just now.
+            if read_file(folder / name) in ("1\n", "root\n", "isolated\n"):
+                return read_cpus(folder / "cpuset.cpus")
+        return frozenset()
+
     def has_controller(self, cgroup: str) -> bool:
         return (self.folder(cgroup) / "cpuset.cpus").exists()
 
@@ -133,10 +141,12 @@ class Hierarchy:
         if not folder.exists():
             folder.mkdir()
         if self.version == 1:
-            # Balancing inside a cpuset whose parent has none would undo someone's shielding.
-            for name in ("cpuset.mems", "cpuset.sched_load_balance"):
-                if (inherited := read_file(folder.parent / name)) != read_file(folder / name):
-                    write_file(folder / name, inherited.strip())
+            # The parent's balancing covers its children. Their own would undo someone's shielding,
+            # and have the scheduler's domains rebuilt at each change of CPUs.
+            mems = read_file(folder.parent / "cpuset.mems")
+            for name, value in (("cpuset.mems", mems), ("cpuset.sched_load_balance", "0\n")):
+                if read_file(folder / name) != value:
+                    write_file(folder / name, value.strip())
         elif (folder.parent / "cgroup.type").exists() and read_file(folder / "cgroup.type") != "threaded\n":
             # Below the root, only a threaded child may hold processes while its parent does.
             write_file(folder / "cgroup.type", "threaded")

@@ -22,7 +22,8 @@ from rtaffinity.placement.record import (
     UnitEntry,
 )
 
-VERSION = 1
+VERSION = 2
+"""Format 1 lacks `running_ticks` and `cpus`."""
 
 
 class Loaded(NamedTuple):
@@ -141,6 +142,7 @@ def _encode(record: Record) -> dict[str, Any]:
         "accepted": _placement_text(record.accepted),
         "trial": _placement_text(record.trial),
         "pins": _placement_text(record.pins),
+        "cpus": _text(record.cpus),
         "processes": {pid: process(entry) for pid, entry in record.processes.items()},
         "cpusets": {path: cpuset(entry) for path, entry in record.cpusets.items()},
         "irqs": [
@@ -178,6 +180,7 @@ def _decode(data: Any) -> Record:
         "accepted": _placement(data["accepted"]),
         "trial": _placement(data["trial"]),
         "pins": _placement(data["pins"]),
+        "cpus": _mask(data.get("cpus", "")),
         "processes": {int(pid): process(entry) for pid, entry in data["processes"].items()},
         "cpusets": {path: cpuset(entry) for path, entry in data["cpusets"].items()},
         "irqs": {

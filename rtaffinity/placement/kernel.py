@@ -1,6 +1,7 @@
 """Threads, their masks and the kernel's one-value files."""
 
 import os
+import re
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -25,6 +26,11 @@ format_mask = lru_cache(maxsize=1024)(format_cpu_list)
 @lru_cache(maxsize=1024)
 def _shared(mask: Mask) -> Mask:
     return mask
+
+
+def is_old_kernel() -> bool:
+    """From Linux 6.2 on, a thread's requested mask is remembered through changes of its cpuset."""
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (6, 2)
 
 
 def read_birth(tid: int) -> Stat | None:

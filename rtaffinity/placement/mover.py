@@ -9,7 +9,6 @@ import posixpath
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
 from enum import Enum, auto
-from itertools import chain
 
 from rtaffinity.errors import Error
 from rtaffinity.model.problem import Placement
@@ -58,6 +57,7 @@ class Mover:
         self._manner = Manner.TRIAL
         self._outcome = Outcome()
         self._cpusets_failed = False
+        self._cpus_away: Mask = frozenset()
 
     def save(self) -> None:
         try:
@@ -72,6 +72,8 @@ class Mover:
         """Place or give back these processes, which the census has just counted, and all interrupts."""
         self._manner, self._outcome, self._cpusets_failed = manner, Outcome(), False
         self._record.settled = False
+        self._record.cpus |= online_cpus()
+        self._cpus_away = self._record.cpus_away()
         insist = manner is not Manner.FOLLOW
         # Interrupts go first, as the likeliest to refuse. One that cannot go back holds up nothing else:
         # it stays in the record, and is tried again each time.
@@ -88,20 +90,25 @@ class Mover:
         return self._outcome
 
     def _move_threads(self, placement: Placement, pids: set[int], insist: bool) -> set[int]:
-        for index in range(_MOST_ROUNDS):
-            if neighbours := self._in_our_units() - pids:
-                pids = pids | self.census.refresh(neighbours)
-            plan = self._planner.plan(placement, pids, insist and index == 0)
+        processes, due, insist_on = self._record.processes, pids, pids if insist else None
+        for _ in range(_MOST_ROUNDS):
+            if neighbours := self._in_our_units() - due:
+                due = due | self.census.refresh(neighbours)
+            pids = pids | due
+            plan = self._planner.plan(placement, due, insist_on)
             if plan.obstacles and self._manner is Manner.TRIAL:
                 raise Error(plan.obstacles[0], "keep the task's `cpus` within those")
-            self._outcome.obstacles = plan.obstacles
+            self._outcome.obstacles += plan.obstacles
             if not plan:
                 break
             self._save_ahead()
             self._carry_out(plan)
             if self._cpusets_failed:
                 break
-            pids = self.census.refresh(pids)
+            planned = {pid: set(processes[pid].threads) for pid in pids & processes.keys()}
+            counted = self.census.refresh(pids) & processes.keys()
+            due = {pid for pid in counted if processes[pid].threads.keys() != planned.get(pid)}
+            insist_on = None
         return pids
 
     def _in_our_units(self) -> set[int]:
@@ -173,7 +180,8 @@ class Mover:
             with self.bystanders.shielded():
                 for cgroup, unit in leaving.items():
                     with self._step(f"give {unit_name(cgroup)} its own AllowedCPUs back"):
-                        self._systemd.give_back(unit_name(cgroup), unit)
+                        taken = map(hierarchy.reserved_cpus, hierarchy.children(posixpath.dirname(cgroup)))
+                        self._systemd.give_back(unit_name(cgroup), unit, possible_cpus().difference(*taken))
         for cgroup, entry in entries.items():
             if entry.given is None:
                 continue
@@ -227,8 +235,8 @@ class Mover:
         if self._cpusets_failed:  # Our cpuset may have cut the mask, so this must be done again.
             return
         found = get_mask(tid)
-        # While its task's CPUs are offline, its own may be too. It stays ours, so that those are not lost.
-        thread.given = found if thread.task in (self._record.in_force or ()) else None
+        # It stays ours while CPUs are offline, so that it gets them when they return.
+        thread.given = found if self._cpus_away or thread.task in (self._record.in_force or ()) else None
         self.bystanders.note(tid, thread.start_ticks, cpus if pinned else possible)
         if found:
             self._outcome.released.threads += 1
@@ -244,7 +252,7 @@ class Mover:
                 self._remove_cpusets(self._hierarchy)
         if self._cpusets_failed:
             return
-        tasks = {*(record.accepted or ()), *(record.trial or ())}
+        tasks = record.tasks
         record.pins = {task: cpus for task, cpus in record.pins.items() if task in tasks}
         for cpuset in record.cpusets.values():
             masks = (cpuset.given, (record.in_force or {}).get(cpuset.task))
@@ -257,6 +265,8 @@ class Mover:
             else:
                 self.census.forget(pid)
         record.irqs = {irq: entry for irq, entry in record.irqs.items() if entry.given or entry.task in tasks}
+        if record.is_empty:
+            record.cpus = frozenset()
 
     def _remove_cpusets(self, hierarchy: Hierarchy) -> None:
         record, released = self._record, self._outcome.released
@@ -273,8 +283,8 @@ class Mover:
                 for cgroup in units:
                     del record.cpusets[cgroup]
                     released.units.append(unit_name(cgroup))
-        if not online_cpus().issuperset(chain(*(record.in_force or {}).values())):
-            return  # With the controller off, the CPU that is away would not be handed out again.
+        if self._cpus_away:
+            return  # Turning the controller off wipes masks, which could not be made whole again.
         needed = {path for cgroup in record.cpusets for path in ancestors(cgroup)}
         if unneeded := [cgroup for cgroup in reversed(record.controllers) if cgroup not in needed]:
             with self._step("turn the cpuset controller off again"):

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping, Set
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -21,18 +21,13 @@ from rtaffinity.placement.kernel import (
     now_ticks,
     online_cpus,
     possible_cpus,
-    runs,
 )
 from rtaffinity.placement.lock import WriterLock
 from rtaffinity.placement.mover import Manner, Mover
 from rtaffinity.placement.outcome import Outcome, Released
-from rtaffinity.placement.record import Original, Record, ThreadEntry
-from rtaffinity.tasks.procfs import TICKS_PER_S
+from rtaffinity.placement.pins import Infants, started_by_ticks
+from rtaffinity.placement.record import Record
 
-INFANCY_S = 5.0
-"""A newcomer whose mask changes this soon after its birth is taken to have pinned itself."""
-_JUST_BORN_S = 1.0
-"""A thread that a trial finds this young counts as a newcomer too: services start together at boot."""
 _SWEEP_S = 0.5
 """How often to look for threads and children that inherited our masks but belong to no task."""
 _RETRY_S = 1.0
@@ -59,7 +54,7 @@ class Placer(Inspector):
         """What was found unfinished or damaged on entering, and what was done about it."""
         self._run_dir = run_dir
         self._members: Mapping[str, Members] | None = None
-        self._infants: dict[int, tuple[int, ThreadEntry]] = {}
+        self._made_ticks, self._started_by_ticks = now_ticks(), 0
         self._sweep_due = 0.0
         self._cpus_at_sweeps = [cpu_landmarks()]
         self._recovery = Released()
@@ -83,6 +78,10 @@ class Placer(Inspector):
         finally:
             self._lock.close()
 
+    def take_as_running(self) -> None:
+        """The processes that were here before us have been measured at work, so their start-up is over."""
+        self._record.running_ticks = self._made_ticks
+
     def apply(self, placement: Placement, members: Mapping[str, Members]) -> None:
         """Begin a trial. If any part fails, go back as `revert` does and raise Error."""
         online = online_cpus()
@@ -93,15 +92,15 @@ class Placer(Inspector):
                     f"the online CPUs are {format_mask(online)}"
                 )
         try:
-            self._record.trial = {task: frozenset(cpus) for task, cpus in placement.items()}
-            outcome = self._converge(Manner.TRIAL, members)
+            trial = {task: frozenset(cpus) for task, cpus in placement.items()}
+            outcome = self._switch(trial, Manner.TRIAL, members)
         except BaseException as failure:
             try:
                 self.revert()
             except Error as second:
                 raise Error(f"{failure}; then, going back: {second.message}", second.remedy) from failure
             raise
-        self._watch_infants(outcome, _JUST_BORN_S)
+        self._watch_infants(outcome, in_trial=True)
 
     def accept(self) -> None:
         """Keep the trial in force: it now outlives this process."""
@@ -116,8 +115,7 @@ class Placer(Inspector):
 
     def revert(self) -> None:
         """Go back to the accepted placement, or to the originals if there is none."""
-        self._record.trial = None
-        _raise_any(self._converge(Manner.UNDO).failures, "run `rtaffinity release` once that is mended")
+        _raise_any(self._switch(None, Manner.UNDO).failures, "run `rtaffinity release` once that is mended")
 
     def reapply(self, members: Mapping[str, Members]) -> None:
         """Write the placement in force again. A task whose CPUs are all offline gets its originals."""
@@ -131,6 +129,11 @@ class Placer(Inspector):
         record.accepted = record.trial = None
         outcome = self._converge(Manner.UNDO)
         _raise_any(outcome.failures, "the rest was given back; release again once that is mended")
+        if not record.is_empty and (away := record.cpus_away()):
+            raise Error(
+                f"cannot give CPU {format_mask(away)} back: while it is offline, this kernel drops it",
+                "the rest was given back; bring it online and release again, or reboot",
+            )
         earlier, self._recovery = self._recovery, Released()
         return earlier + outcome.released
 
@@ -145,9 +148,7 @@ class Placer(Inspector):
 
     def drift(self) -> list[Drift]:
         """What others have changed. What a newborn or a CPU change did is left to `follow`."""
-        now = now_ticks()
-        infants = {tid for tid, (until_ticks, _) in self._infants.items() if now < until_ticks}
-        found = find_drift(self._record, self._hierarchy, infants)
+        found = find_drift(self._record, self._hierarchy, self._infants.excused())
         if found and any(cpus != cpu_landmarks() for cpus in self._cpus_at_sweeps[-2:]):
             return [drift for drift in found if drift.kind is DriftKind.OFFLINE]
         return found
@@ -171,34 +172,50 @@ class Placer(Inspector):
         if changed:
             pids |= census.assign(changed)
         if sweep:
-            pids |= census.refresh(census.stirred())
+            pids |= census.refresh(census.stirred() | self._newly_started())
         outcome = Outcome()
         if pids or changed:
             outcome = self._mover.converge(self.in_force or {}, pids, Manner.FOLLOW)
-            self._watch_infants(outcome, INFANCY_S)
+            self._watch_infants(outcome, in_trial=False)
         if (sweep and self._mover.bystanders.tend()) or pids or changed:
             self._mover.save()
         return outcome.failures + outcome.obstacles
 
-    def _changed(self, members: Mapping[str, Members]) -> dict[str, Members]:
+    def _changed(self, members: Mapping[str, Members], also: Container[str] = ()) -> dict[str, Members]:
         """The placed tasks that differ from last time. One that is not mentioned keeps its threads."""
-        before, self._members = self._members, members
-        if members is before:
+        before, self._members = self._members or {}, members
+        if members is before and not also:
             return {}
-        tasks = {*(self._record.accepted or ()), *(self._record.trial or ())} & members.keys()
-        return {task: members[task] for task in tasks if before is None or before.get(task) != members[task]}
+        tasks = self._record.tasks & members.keys()
+        return {task: members[task] for task in tasks if task in also or before.get(task) != members[task]}
 
-    def _converge(self, manner: Manner, members: Mapping[str, Members] | None = None) -> Outcome:
+    def _switch(
+        self, trial: Placement | None, manner: Manner, members: Mapping[str, Members] | None = None
+    ) -> Outcome:
+        """Begin or end a trial. A task that stays, and that Linux shows in its place, is left alone."""
+        record, tasks = self._record, None
+        before, after = record.in_force, record.accepted if trial is None else trial
+        if before and after and record.settled:
+            tasks = {task for task, _ in before.items() ^ after.items()}
+            tasks |= {drift.task for drift in find_drift(record, self._hierarchy, ())}
+        record.trial = trial
+        return self._converge(manner, members, tasks)
+
+    def _converge(
+        self, manner: Manner, members: Mapping[str, Members] | None = None, tasks: Set[str] | None = None
+    ) -> Outcome:
+        """Write these tasks, or all, and whatever else has changed."""
         record, census = self._record, self._mover.census
-        if record.settled:  # Otherwise a mask may differ because we have not written it yet.
-            self._note_self_pins()
+        # Unless it is settled, a mask may differ because we have not written it yet.
+        due = self._note_self_pins() if record.settled else set()
         record.settled = False
         self._mover.bystanders.tend(at_once=self.in_force is None)
+        due |= self._newly_started()
+        due |= record.processes.keys() if tasks is None else census.pids_of(tasks) | census.stirred()
         pids = set()
         if members is not None:
-            self._members = None
-            pids = census.assign(self._changed(members))
-        pids |= census.refresh(record.processes.keys() - pids)
+            pids = census.assign(self._changed(members, also=record.tasks if tasks is None else tasks))
+        pids |= census.refresh(due - pids)
         outcome = self._mover.converge(self.in_force or {}, pids, manner)
         self._mover.bystanders.tend()
         try:
@@ -209,30 +226,22 @@ class Placer(Inspector):
             outcome.failures.append(error.message)
         return outcome
 
-    def _watch_infants(self, outcome: Outcome, younger_than_s: float) -> None:
-        born_after_ticks = now_ticks() - younger_than_s * TICKS_PER_S
-        for pid in outcome.pids & self._record.processes.keys():
-            for tid, thread in self._record.processes[pid].threads.items():
-                if thread.given and thread.start_ticks > born_after_ticks:
-                    self._infants.setdefault(tid, (thread.start_ticks + int(INFANCY_S * TICKS_PER_S), thread))
+    def _newly_started(self) -> set[int]:
+        """The processes whose start-up has ended since the last call, so that their cpusets can close."""
+        before, self._started_by_ticks = self._started_by_ticks, started_by_ticks(self._record)
+        processes = self._record.processes.items()
+        return {pid for pid, p in processes if p.whole and before < p.start_ticks <= self._started_by_ticks}
+
+    def _watch_infants(self, outcome: Outcome, in_trial: bool) -> None:
+        processes = self._record.processes
+        self._infants.watch((processes[pid] for pid in outcome.pids & processes.keys()), in_trial)
 
     def _note_self_pins(self) -> set[int]:
-        """Take a newcomer's first change of mask for its own pin. Returns the processes to place again."""
-        now, pinned = now_ticks(), set()
-        for tid, (until_ticks, thread) in list(self._infants.items()):
-            if now > thread.start_ticks + INFANCY_S * TICKS_PER_S:
-                del self._infants[tid]
-            elif now < until_ticks and thread.given and (mask := get_mask(tid)) not in (thread.given, None):
-                if mask and runs(tid, thread.start_ticks):
-                    if not mask >= self._mover.census.room_of(tid):
-                        thread.original = Original(mask, pinned=True)
-                    thread.given = mask
-                    pinned.add(tid)
-                self._infants[tid] = (now, thread)
-        if not pinned:
+        """Returns the processes to place again."""
+        if not (tids := self._infants.note_pins()):
             return set()
         return {
-            pid for pid, process in self._record.processes.items() if not pinned.isdisjoint(process.threads)
+            pid for pid, process in self._record.processes.items() if not tids.isdisjoint(process.threads)
         }
 
     def _recover(self) -> None:
@@ -240,6 +249,7 @@ class Placer(Inspector):
         self._record, remark, lost = journal.load()
         record, remarks = self._record, [remark] if remark else []
         self._mover = Mover(record, journal, self._hierarchy, self._masks_only, self._on_step)
+        self._infants = Infants(self._mover.census.room_of)
         if record.is_empty and self._hierarchy and not self._masks_only:
             self._recovery = _scavenge(self._hierarchy)
         if lost or self._recovery.cpusets:

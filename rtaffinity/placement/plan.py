@@ -3,6 +3,7 @@
 import posixpath
 import time
 from collections import defaultdict
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
 
 from rtaffinity.model.problem import Placement
@@ -10,12 +11,13 @@ from rtaffinity.placement import irqs
 from rtaffinity.placement.census import Census, bequests_of
 from rtaffinity.placement.cgroups import Hierarchy
 from rtaffinity.placement.kernel import Mask, format_mask, get_mask, online_cpus
+from rtaffinity.placement.pins import cpus_wanted_by, started_by_ticks
 from rtaffinity.placement.record import CpusetEntry, Original, ProcessEntry, Record, ThreadEntry
 from rtaffinity.placement.sites import Site, Sites, unit_name
 from rtaffinity.placement.units import Systemd
 
 _VACANCY_S = 60.0
-"""A unit with no process keeps its AllowedCPUs this long, so that a restart lands in the right place."""
+"""A unit with no process stays ours this long, so that a restart costs no daemon-reload."""
 
 
 @dataclass
@@ -39,9 +41,13 @@ class Planner:
     systemd: Systemd
     masks_only: bool
     _occupied_at: dict[str, float] = field(default_factory=dict)
+    # These hold for one plan.
+    _started_by_ticks: int = 0
+    _running_tasks: Set[str | None] = frozenset()
+    _cpus_away: Mask = frozenset()
 
-    def plan(self, placement: Placement, pids: set[int], insist: bool) -> Plan:
-        """Plan for these processes. Unless we `insist`, what the record has as done is not done again."""
+    def plan(self, placement: Placement, pids: set[int], insist_on: Set[int] | None) -> Plan:
+        """Plan for these processes. What the record has as done is repeated only for those we insist on."""
         record, plan = self.record, Plan()
         whole: dict[str | None, set[int]] = defaultdict(set)
         claimed = set()
@@ -62,9 +68,12 @@ class Planner:
             task = record.processes[pid].whole
             if site.mechanism == "unit" and site.home and task in placement and placement[task] <= site.reach:
                 units[site.home] = task
+        self._started_by_ticks = started_by_ticks(record)
+        self._running_tasks = {p.whole for p in record.processes.values() if not self._is_starting(p)}
+        self._cpus_away = record.cpus_away()
         for pid, site in located.items():
-            self._plan_process(plan, pid, site, placement, units, insist)
-        self._plan_cpusets(plan, placement, sites, units, insist)
+            self._plan_process(plan, pid, site, placement, units, pid in (insist_on or ()))
+        self._plan_cpusets(plan, placement, sites, units, insist_on)
         return plan
 
     def _units_kept(
@@ -104,10 +113,17 @@ class Planner:
         cpuset = site.home if unit_task else None
         if self.hierarchy and site.mechanism == "cpuset" and site.home and process.whole in targets:
             cpuset = self.hierarchy.own_cpuset(site.home, process.whole or "")
+            if self._is_starting(process) and process.whole in self._running_tasks:
+                # That cpuset is closed. Opening it would disturb those inside, so this one waits outside.
+                cpuset = cpuset if self.hierarchy.cgroup_of_any(process.threads) == cpuset else None
         insist = insist or cpuset != process.cpuset
 
         self._note_originals(process, targets, unit_task)
         owner = unit_task or process.whole
+        if cpuset and process.whole:
+            self.record.pins[process.whole] = cpus_wanted_by(process).union(
+                self.record.pins.get(process.whole, ())
+            )
         if cpuset and owner and cpuset not in self.record.cpusets:
             main = process.threads.get(pid) or next(iter(process.threads.values()), None)
             default = main.original if main else Original(site.reach, pinned=False)
@@ -126,7 +142,8 @@ class Planner:
                 continue
             if pid in plan.moves:  # Before Linux 6.2 the move resets its mask, whoever set that.
                 thread.given = thread.given or thread.original.cpus
-            if thread.given and (insist or thread.task not in in_force):
+            waits = self._cpus_away and thread.given == (thread.original.cpus - self._cpus_away or site.reach)
+            if thread.given and (insist or not (waits or thread.task in in_force)):
                 plan.restore[tid] = thread
         process.bequests |= bequests_of(pid, process)
         if process.cpuset and not cpuset and (left := self.record.cpusets.get(process.cpuset)):
@@ -145,30 +162,31 @@ class Planner:
                     thread.original = Original(mask, pinned=not mask >= self.census.room_of(tid))
 
     def _plan_cpusets(
-        self, plan: Plan, placement: Placement, sites: Sites, units: dict[str, str], insist: bool
+        self,
+        plan: Plan,
+        placement: Placement,
+        sites: Sites,
+        units: dict[str, str],
+        insist_on: Set[int] | None,
     ) -> None:
-        inhabitants: dict[str | None, list[ProcessEntry]] = defaultdict(list)
-        for process in self.record.processes.values():
-            inhabitants[process.cpuset].append(process)
+        in_force = self.record.in_force or {}
+        by_cpuset: dict[str | None, dict[int, ProcessEntry]] = defaultdict(dict)
+        for pid, process in self.record.processes.items():
+            by_cpuset[process.cpuset][pid] = process
         for cgroup, entry in self.record.cpusets.items():
-            cpus = None
-            if entry.unit and cgroup in units:
-                entry.task = units[cgroup]
-                entry.unit.pins |= _own_pins(inhabitants[cgroup])
-                # A restarted service pins itself again, and would fail if those CPUs were not allowed.
-                cpus = placement[entry.task] | (entry.unit.pins & sites.reach_of(cgroup))
-            elif not entry.unit and inhabitants[cgroup] and entry.task in placement:
-                pins = _own_pins(inhabitants[cgroup]).union(self.record.pins.get(entry.task, ()))
-                self.record.pins[entry.task] = pins
-                cpus = placement[entry.task] | (pins & sites.reach_of(cgroup))
-            elif entry.unit and entry.task not in placement:
-                # Its CPUs may only be offline. Turning the controller off now would, before Linux 6.2,
-                # keep every thread on the machine off them for good.
-                cpus = (self.record.in_force or {}).get(entry.task)
+            pids, inhabitants = by_cpuset[cgroup].keys(), by_cpuset[cgroup].values()
+            insist = insist_on is not None and (not pids or not insist_on.isdisjoint(pids))
+            entry.task, cpus = units.get(cgroup, entry.task), None
+            if cgroup in units or (not entry.unit and pids and entry.task in placement):
+                cpus = placement[entry.task] | self._leeway(entry, inhabitants, sites.reach_of(cgroup))
+            elif entry.unit and entry.task not in placement and entry.task in in_force:
+                cpus = in_force[entry.task]  # They are all offline, so the kernel gives it its slice's.
+            elif entry.unit and not entry.unit.allowed_cpus and self._cpus_away:
+                cpus = sites.reach_of(cgroup) | self._cpus_away  # Giving it back may turn the controller off.
             if cpus:
                 for mask in (cpus, placement.get(entry.task, cpus)):
                     entry.bequests[mask] = entry.default
-                    for process in inhabitants[cgroup]:
+                    for process in inhabitants:
                         process.bequests.setdefault(mask, entry.default)
                 if self.hierarchy and not entry.unit and (insist or cpus != entry.given):
                     lacking = self.hierarchy.lacking_controller(posixpath.dirname(cgroup))
@@ -177,8 +195,20 @@ class Planner:
                 entry.given = cpus
                 plan.cpusets.append(cgroup)
                 # Before Linux 6.2 a change of a cpuset resets the masks in it.
-                for process in inhabitants[cgroup] if cpus else ():
+                for process in inhabitants if cpus else ():
                     plan.place |= {tid: thread for tid, thread in process.threads.items() if thread.given}
+
+    def _leeway(self, entry: CpusetEntry, inhabitants: Iterable[ProcessEntry], reach: Mask) -> Mask:
+        """The CPUs that a cpuset holds for its task's own pins: never more than the task had without us."""
+        room = (entry.unit and entry.unit.allowed_cpus & reach) or reach
+        if all(map(self._is_starting, inhabitants)):
+            return room
+        return room & (entry.unit.pins if entry.unit else frozenset()).union(
+            self.record.pins.get(entry.task, ())
+        )
+
+    def _is_starting(self, process: ProcessEntry) -> bool:
+        return process.start_ticks > self._started_by_ticks
 
     def plan_irqs(self, placement: Placement, insist: bool) -> dict[int, Mask | None]:
         """The CPUs for each interrupt that is to move; None gives the original back."""
@@ -200,9 +230,3 @@ class Planner:
 def _claimed_tids(process: ProcessEntry) -> list[int]:
     """Its other threads may be in other cgroups, which say nothing of these."""
     return [tid for tid, thread in process.threads.items() if thread.task] or list(process.threads)
-
-
-def _own_pins(processes: list[ProcessEntry]) -> Mask:
-    """With isolcpus every service starts with PID 1's narrowed mask, which is no pin of its own."""
-    originals = {thread.original for process in processes for thread in process.threads.values()}
-    return frozenset().union(*(cpus for cpus, pinned in originals if pinned and cpus != get_mask(1)))

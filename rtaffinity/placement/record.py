@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rtaffinity.model.problem import Placement
-from rtaffinity.placement.kernel import Mask, now_ticks
+from rtaffinity.placement.kernel import Mask, is_old_kernel, now_ticks, online_cpus
 
 
 class Original(NamedTuple):
@@ -54,7 +54,7 @@ class UnitEntry:
     drop_in_text: str | None
     """What that file held before."""
     pins: Mask
-    """The CPUs that it pins its own threads to."""
+    """Its CPUAffinity."""
 
 
 @dataclass
@@ -104,7 +104,11 @@ class Record:
     processes: dict[int, ProcessEntry] = field(default_factory=dict)
     cpusets: dict[str, CpusetEntry] = field(default_factory=dict)
     pins: dict[str, Mask] = field(default_factory=dict)
-    """By task, the CPUs that threads in our own cpusets have pinned themselves to. They may do so again."""
+    """By task, the CPUs that it may pin its threads to, now or after a restart."""
+    running_ticks: int = 0
+    """Processes born by then are known to have finished starting."""
+    cpus: Mask = frozenset()
+    """Every CPU that has been online while something was placed."""
     controllers: list[str] = field(default_factory=list)
     """The cgroups in whose `cgroup.subtree_control` we turned cpuset on, parents first."""
     irqs: dict[int, IrqEntry] = field(default_factory=dict)
@@ -113,6 +117,14 @@ class Record:
     @property
     def in_force(self) -> Placement | None:
         return self.accepted if self.trial is None else self.trial
+
+    @property
+    def tasks(self) -> set[str]:
+        return {*(self.accepted or ()), *(self.trial or ())}
+
+    def cpus_away(self) -> Mask:
+        """Before Linux 6.2 no mask can be given an offline CPU, so an undo cannot end until these return."""
+        return self.cpus - online_cpus() if is_old_kernel() else frozenset()
 
     @property
     def is_empty(self) -> bool:

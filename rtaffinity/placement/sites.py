@@ -6,11 +6,10 @@ import re
 from collections.abc import Collection, Mapping, Set
 from copy import copy
 from functools import cache
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 from rtaffinity.placement.cgroups import Hierarchy
-from rtaffinity.placement.kernel import Mask, has_exited, online_cpus, read_birth, read_file
+from rtaffinity.placement.kernel import Mask, has_exited, online_cpus, read_birth
 from rtaffinity.placement.record import CpusetEntry
 from rtaffinity.placement.units import systemd_runs
 from rtaffinity.tasks.procfs import age_s
@@ -88,12 +87,13 @@ class Sites:
         return self._cpus(posixpath.dirname(cgroup))
 
     def is_whole_unit(self, cgroup: str, whole_pids: Set[int]) -> bool:
-        """A container's AllowedCPUs is its engine's, and a unit with cgroups inside manages itself."""
+        """A container's CPUs are its engine's. A partition or a unit with cgroups inside manages itself."""
         if not self._has_units or not _UNIT.fullmatch(cgroup) or CONTAINER.search(cgroup):
             return False
-        return not self._children(cgroup) and all(
-            cgroup in self._held and self._is_visitor(pid) for pid in self._pids(cgroup) - whole_pids
-        )
+        assert self._hierarchy
+        if self._children(cgroup) or self._hierarchy.reserved_cpus(self._hierarchy.folder(cgroup)):
+            return False
+        return all(cgroup in self._held and self._is_visitor(pid) for pid in self._pids(cgroup) - whole_pids)
 
     def _is_visitor(self, pid: int) -> bool:
         birth = read_birth(pid)
@@ -106,7 +106,7 @@ class Sites:
             return False
         others = [child for child in self._children(home) if not self._hierarchy.is_own(child.name)]
         if self._hierarchy.version == 1:
-            return not any(map(_is_exclusive, others))
+            return not any(map(self._hierarchy.reserved_cpus, others))
         # systemd resets the root's controllers at each reload.
         if self._has_units and (home == "/" or _IN_UNIT.match(home)):
             return False
@@ -127,10 +127,3 @@ def _is_kernel(pid: int) -> bool:
 def _is_gone(tid: int) -> bool:
     birth = read_birth(tid)
     return not birth or has_exited(birth)
-
-
-def _is_exclusive(cpuset: Path) -> bool:
-    try:
-        return read_file(cpuset / "cpuset.cpu_exclusive") == "1\n"
-    except OSError:  # It was removed just now.
-        return False

@@ -8,7 +8,7 @@ from typing import Any
 
 from rtaffinity.durable import write_atomically
 from rtaffinity.errors import Error
-from rtaffinity.placement.kernel import Mask, format_mask, possible_cpus, read_file
+from rtaffinity.placement.kernel import Mask, format_mask, read_file
 from rtaffinity.placement.record import UnitEntry
 
 _MANAGER = "/org/freedesktop/systemd1"
@@ -83,12 +83,12 @@ class Systemd:
                 _write_drop_in(_last_word(unit), text)
         self.ping()
 
-    def give_back(self, unit: str, entry: UnitEntry) -> None:
+    def give_back(self, unit: str, entry: UnitEntry, free_cpus: Mask) -> None:
         """Restore the property and the files. systemd then wants a `reload`."""
         with self._unless_gone(unit):
             if not entry.allowed_cpus:
                 # Clearing the property leaves the old CPUs in force while the controller stays on.
-                self._set(unit, possible_cpus())
+                self._set(unit, free_cpus)
             self._set(unit, entry.allowed_cpus)
             if entry.drop_in_text is not None:
                 _write_drop_in(Path(entry.drop_in), entry.drop_in_text)

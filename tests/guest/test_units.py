@@ -1,12 +1,14 @@
 """Units through AllowedCPUs, and their exact restoration."""
 
 import shlex
+from contextlib import nullcontext
 from itertools import count
 
 import pytest
 
 from rtaffinity.errors import Error
 from rtaffinity.placement import DriftKind, Placer
+from rtaffinity.placement.kernel import is_old_kernel
 from tests.guest.machine import CGROUPS, UNITS, isolated_cpus, set_online, sh
 from tests.placement.faults import at_write, dies_at_write, refuse
 from tests.placement.subjects import mask, masks, on, state, until, whole
@@ -142,6 +144,55 @@ def test_an_unplugged_cpu_voids_the_placement_until_it_returns(service, placer, 
     assert (mask(motion.pid), placer.drift()) == ({3}, [])
     placer.release()
     assert (mask(motion.pid), mask(loop), changed()) == (usual, {3}, {})
+
+
+def test_a_release_while_a_cpu_is_offline_loses_no_cpu(service, run_dir, bystanders, unplug, grown_up):
+    motion, launch = service("halted"), service("single")
+    service("across", "CPUAffinity=2-3")
+    loop = launch.ask("thread")
+    before, changed = (state(motion, launch), motion.settings()), bystanders()
+    with Placer(run_dir) as placer:
+        placer.apply({"motion": on(0), "loop": on(1)}, {"motion": motion.whole(), "loop": launch.only(loop)})
+        placer.accept()
+        unplug(3)
+        with pytest.raises(Error, match="cannot give CPU 3 back") if is_old_kernel() else nullcontext():
+            placer.release()
+    assert mask(motion.pid) == mask(loop) == before[0][loop][0] - {3}
+
+    set_online(3, True)
+    with Placer(run_dir) as placer:
+        placer.release()
+    assert ((state(motion, launch), motion.settings()), changed()) == (before, {})
+    assert not (run_dir / "undo.json").exists()
+
+
+def test_a_unit_that_starts_may_pin_itself_anywhere(service, placer, monkeypatch):
+    servo = service("starter")
+    placer.apply({"servo": on(3)}, {"servo": servo.whole()})
+    monkeypatch.setattr("rtaffinity.placement.pins.STARTUP_S", 600)
+    servo.restart()
+    members = {"servo": servo.whole()}
+    assert placer.follow(members) == []
+    assert (servo.show("AllowedCPUs"), mask(servo.pid)) == ("0-3", {3})
+
+    monkeypatch.setattr("rtaffinity.placement.pins.STARTUP_S", 0)
+    until(lambda: placer.follow(members) == [] and servo.show("AllowedCPUs") == "3")
+    placer.release()
+
+
+def test_a_partition_stays_valid_when_it_or_its_neighbour_is_placed(service, placer):
+    if isolated_cpus():
+        pytest.skip("a partition does what isolcpus would")
+    cell, other = service("cell", "Slice=-.slice", "AllowedCPUs=2-3"), service("beside", "Slice=-.slice")
+    partition = CGROUPS / "cell.service/cpuset.cpus.partition"
+    partition.write_text("root")
+
+    placer.apply({"cell": on(3), "other": on(1)}, {"cell": cell.whole(), "other": other.whole()})
+    assert (mask(cell.pid), mask(other.pid)) == ({3}, {1})
+    placer.release()
+
+    assert (partition.read_text(), mask(cell.pid), mask(other.pid)) == ("root\n", {2, 3}, {0, 1})
+    partition.write_text("member")
 
 
 def test_a_placement_outlasts_the_unplugging_of_another_cpu(service, placer, bystanders, unplug, grown_up):

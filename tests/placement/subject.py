@@ -27,6 +27,9 @@ def obey(words):
         case ["pin", cpu]:
             os.sched_setaffinity(0, [int(cpu)])
             return 0
+        case ["fifo"]:
+            os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+            return 0
         case ["child"]:
             return os.posix_spawnp("sleep", ["sleep", "600"], os.environ)
         case ["churn"]:

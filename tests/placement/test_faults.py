@@ -10,7 +10,7 @@ import pytest
 
 from rtaffinity.errors import Error
 from rtaffinity.placement import Placer
-from rtaffinity.placement.journal import Journal
+from rtaffinity.placement.journal import VERSION, Journal
 from tests.placement.faults import at_write, die, dies_at_write, interrupt, is_killed, refuse
 from tests.placement.subjects import cpuset, mask, on, state
 
@@ -245,8 +245,8 @@ def test_a_record_from_another_boot_moves_nothing(scene, run_dir):
 
 def test_a_record_from_a_newer_version_is_refused_and_kept(scene, run_dir):
     scene.accept(ACCEPTED)
-    change_header(run_dir, version=2)
+    change_header(run_dir, version=VERSION + 1)
     with pytest.raises(Error, match="from a newer rtaffinity"), Placer(run_dir):
         pass
-    change_header(run_dir, version=1)
+    change_header(run_dir, version=VERSION)
     assert scene.release() == scene.original

@@ -79,7 +79,7 @@ def test_a_newcomer_during_a_trial_goes_back_to_the_accepted_placement(spawn, pl
 
 @pytest.mark.parametrize("changes", [1, 2])
 def test_a_newcomer_may_pin_itself_once_and_then_is_a_rival(spawn, placer, monkeypatch, changes):
-    monkeypatch.setattr("rtaffinity.placement.placer.INFANCY_S", 600)
+    monkeypatch.setattr("rtaffinity.placement.pins.INFANCY_S", 600)
     subject = spawn()
     placer.apply({"loop": on(1)}, {"loop": Members()})
     loop = subject.ask("thread")

@@ -38,6 +38,23 @@ def test_threads_are_placed_apart_and_their_siblings_left(spawn, placer):
     assert state(subject) == before
 
 
+def test_a_trial_writes_only_what_moves_or_has_strayed(spawn, placer, grown_up, monkeypatch):
+    subjects = {name: spawn() for name in ("moves", "stays", "strays")}
+    members = {name: subject.whole() for name, subject in subjects.items()}
+    placer.apply(dict.fromkeys(members, on(0, 1)), members)
+    placer.accept()
+    os.sched_setaffinity(subjects["strays"].pid, {0})
+    written, write = [], os.sched_setaffinity
+    monkeypatch.setattr(os, "sched_setaffinity", lambda tid, cpus: written.append(tid) or write(tid, cpus))
+
+    placer.apply(placer.accepted | {"moves": on(1)}, members)
+    assert [mask(subject.pid) for subject in subjects.values()] == [{1}, {0, 1}, {0, 1}]
+    placer.revert()
+
+    assert mask(subjects["moves"].pid) == {0, 1}
+    assert set(written) == {subjects["moves"].pid, subjects["strays"].pid}
+
+
 def test_revert_returns_to_the_accepted_placement(spawn, placer):
     first, second = spawn(), spawn()
     members = {"a": first.whole(), "b": second.whole()}
