@@ -70,11 +70,19 @@ def test_a_file_as_people_save_it_gives_the_same_trace(save, text):
         ("cpu,disk\n#DIV/0!,1\n" + "1,2\n" * 5, ":2: cpu: '#DIV/0!' is not"),
         (CLEAN.replace("time", "CPU"), "two columns are named cpu"),
         (CLEAN.encode("utf-16"), ":1: not UTF-8"),
+        ("cpu,note\n" + "1,\n" * 5 + '2,"hot\n3,\n', "a quote that is never closed"),
+        pytest.param(CLEAN + "\n" * 2_000_000, "over 2,000,000 lines", id="long"),
+        pytest.param(CLEAN + '5,"1\n' + "6,1\n" * 40_000, "a quote that is never closed", id="quote"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_place(save, content, message):
     with pytest.raises(InputError, match=message):
         read_trace(save(content))
+
+
+@pytest.mark.parametrize("clock", ["Elapsed (s)", "sample", "Unnamed: 0", ""])
+def test_a_clock_is_not_the_signal(save, clock):
+    assert read_trace(save(CLEAN.replace("time,cpu", f"{clock},load"))).signal.tolist() == VALUES
 
 
 def test_an_unknown_column_lists_the_known(cli, save):
