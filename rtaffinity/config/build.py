@@ -33,6 +33,9 @@ def system_test(fields: Fields) -> SystemTest:
 
 
 def match(fields: Fields) -> Match:
+    exe = fields.values.get("exe", "")
+    if "/" in exe and not exe.startswith(("/", "*")):
+        fields.values["exe"] = str(fields.place.file.absolute().parent / exe)
     found = Match(**fields.values)
     if not fields.values:
         raise fields.place.error("an empty match chooses nothing", "add a key, as in {unit: robot.service}")

@@ -10,6 +10,7 @@ from rtaffinity.model.problem_data import MAX_PROBLEM_CPUS
 
 MAX_NAME_LENGTH = 200
 
+_TYPOGRAPHIC_QUOTES = ("“”", "‘’")  # noqa: RUF001
 _DAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _MINUTES_A_DAY = 24 * 60
 _SPAN = re.compile(r"(?<![0-9])([0-9]{1,2}):([0-5][0-9])-([0-9]{1,2}):([0-5][0-9])$")
@@ -32,6 +33,8 @@ def parse_task_name(text: str) -> str:
 def parse_text(text: str) -> str:
     if not text.strip() or "\0" in text:
         raise ValueError(f"{text!r} is blank or holds a NUL")
+    if text[0] + text[-1] in _TYPOGRAPHIC_QUOTES:
+        raise ValueError(f"{text} has typographic quotes, and YAML knows only straight ones")
     return text.strip()
 
 

@@ -153,6 +153,13 @@ def test_paths_do_not_depend_on_the_working_directory(tmp_path, monkeypatch):
     assert config.trials.only_if == Command((str(tmp_path / "etc/bin/ok"),))
 
 
+@pytest.mark.parametrize(
+    ("written", "meant"), [("./bin/arm", "{}/bin/arm"), ("arm", "arm"), ("*/bin/arm", "*/bin/arm")]
+)
+def test_a_relative_executable_starts_from_the_folder_of_the_file(load, tmp_path, written, meant):
+    assert load(f"tasks: {{a: {{match: {{exe: '{written}'}}}}}}").tasks[0].match.exe == meant.format(tmp_path)
+
+
 def test_a_long_chain_loads(load):
     links = "".join(f"  t{n}: {{match: {{pid: {n + 1}}}, after: t{n - 1}}}\n" for n in range(1, 1024))
     assert len(load(f"tasks:\n  t0: {{match: {{pid: 1}}}}\n{links}").tasks) == 1024

@@ -29,6 +29,7 @@ CASES = [
     (A + "deadline: ‸1,500us", "decimals or thousands"),
     (A + "deadline: ‸-1ms", "not a positive duration"),
     (A + "deadline: ‸0us", "above zero"),
+    ("tasks:\n  a: {match: {name: ‸“plan*”}}", "typographic quotes"),
     (A + "deadline:‸", "has no value"),
     (A + "percentile: ‸0.999", "looks like a fraction"),
     (A + "percentile: ‸100", "`max`"),
