@@ -113,7 +113,9 @@ def _show(decision: Decision) -> None:
     if isinstance(assignment := numbers.get("assignment"), Mapping):
         name = f"trial {numbers['trial']}" if decision.event == "trial" else "again"
         line = f"{name}: {show_assignment(assignment)}: {decision.reason}"
-        if decision.event == "trial" and isinstance(best := numbers["best"], Mapping):
-            line += f" (best so far: {'this' if best == assignment else show_assignment(best)})"
+        if decision.event == "trial":
+            best = numbers["best"]
+            leader = show_assignment(best) if isinstance(best, Mapping) else "the baseline"
+            line += f" (best so far: {'this' if best == assignment else leader})"
     with suppress(OSError):  # A closed terminal or pipe is no reason to abandon the search.
         print(printable(line), file=sys.stderr, flush=True)

@@ -6,6 +6,8 @@ from rtaffinity.model.problem import Assignment, Cpu, Placement, Problem, Role, 
 
 def spread(problem: Problem, assignment: Assignment) -> Placement:
     """Widen the tasks, critical ones first. A task stays narrower where too few CPUs are open to it."""
+    if all(task.width == 1 for task in problem.tasks):
+        return {task.name: frozenset({assignment[task.name]}) for task in problem.tasks}
     layout = _Layout(problem, assignment)
     for task in sorted(problem.tasks, key=lambda task: task.role is not Role.CRITICAL):
         if task.width > 1:

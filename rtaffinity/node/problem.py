@@ -16,6 +16,7 @@ from rtaffinity.node.view import View, present_cpus
 from rtaffinity.placement import Inspector
 
 _BUSIEST = 0.8  # The share of its CPUs that a task may need on average, which leaves room for its bursts.
+_BUSIEST_IN_PARALLEL = 0.25  # For real-time threads, as each waits for all the work of the others.
 
 
 def require_cpus(config: Config, host: Host) -> None:
@@ -33,6 +34,13 @@ def require_cpus(config: Config, host: Host) -> None:
 def needed_width(task: TaskConfig, members: Members, usage: Usage) -> int:
     threads = max(1, len(members.threads))
     return task.width or max(1, min(threads, math.ceil(demand(usage, threads) / _BUSIEST)))
+
+
+def _parallel_width(members: Members, usage: Usage, inspector: Inspector) -> int:
+    """Busy real-time threads that ran side by side would take turns on one CPU, and answer later for it."""
+    real_time = frozenset(thread for thread in members.threads if thread.priority)
+    width = min(len(real_time), math.ceil(usage.running / _BUSIEST_IN_PARALLEL))
+    return min(width, len(inspector.original_cpus(Members(real_time)))) if width > 1 else 1
 
 
 def idle_problem(view: View, inspector: Inspector, absent_too: bool = False) -> Problem:
@@ -76,11 +84,13 @@ def loaded_problem(
     configs = {task.name: task for task in view.config.tasks}
 
     def loaded(task: Task) -> Task:
-        used = usage.get(task.name, Usage())
-        width = min(needed_width(configs[task.name], view.members[task.name], used), len(idle.cpus))
-        load = used.running * _speed(view.members[task.name], idle.cpus)
+        config, members, used = configs[task.name], view.members[task.name], usage.get(task.name, Usage())
+        width = needed_width(config, members, used)
+        if task.role is Role.CRITICAL and not config.width:
+            width = max(width, _parallel_width(members, used, inspector))
+        load = used.running * _speed(members, idle.cpus)
         run_us = min(1e6 * load / used.wakeups_per_s, 1e6) if used.wakeups_per_s else None
-        return replace(task, width=width, load=load, run_us=run_us)
+        return replace(task, width=min(width, len(idle.cpus)), load=load, run_us=run_us)
 
     def widest(task: Task) -> Task:
         is_free = task.role is Role.BACKGROUND and task.kind is Kind.THREADS and not configs[task.name].width

@@ -21,6 +21,9 @@ SCREEN, LEG = 1 / 10, 1 / 6  # Shares of the longest window.
 FINALISTS, LEGS = 3, 3
 CONTENDER = 1.5  # How far above the best a short window may lie and still be the best in truth.
 
+_Layout = frozenset[tuple[str, frozenset[int]]]
+"""A placement, as a key."""
+
 
 def search(
     plant: Plant, job: Job, progress: Progress, improve: bool = False, must_move: bool = False
@@ -75,8 +78,10 @@ class _Search:
             self._scales_us = {name: max(t.estimate_us, 1.0) for name, t in baseline.tallies.items()}
         if not baseline.ending.holds and (pins := _as_assignment(plant.own_pins(), scenario.problem)):
             progress.record(replace(baseline, assignment=pins))  # It is evidence, and needs no trial.
+        self._tried: dict[_Layout, Measurement] = {}
+        self._twins = 0
         for measurement in progress.measurements:
-            advisor.tell(measurement.trial())
+            self._tell(measurement)
 
     def meet_deadlines(self) -> Steps[Result]:
         while assignment := (yield from self._next()):
@@ -139,11 +144,25 @@ class _Search:
         return replace(result, experience=experience)
 
     def _next(self) -> Steps[Assignment | None]:
-        if self._progress.trials >= self._job.limits.budget:
-            return None
-        if assignment := (yield from self._rig.wait_for(self._advisor.ask())):
-            self._progress.trials += 1
-        return assignment
+        """With wide tasks, several assignments give the same CPUs. Only the first is worth a trial."""
+        budget = self._job.limits.budget
+        while self._progress.trials < budget and self._twins < budget:
+            if not (assignment := (yield from self._rig.wait_for(self._advisor.ask()))):
+                break
+            if not (twin := self._tried.get(self._layout(assignment))):
+                self._progress.trials += 1
+                return assignment
+            self._twins += 1
+            self._advisor.tell(replace(twin, assignment=assignment).trial())
+        return None
+
+    def _layout(self, assignment: Assignment) -> _Layout:
+        return frozenset(self._scenario.problem.placement(assignment).items())
+
+    def _tell(self, measurement: Measurement) -> None:
+        assert measurement.assignment
+        self._tried[self._layout(measurement.assignment)] = measurement
+        self._advisor.tell(measurement.trial())
 
     def _measure(self, assignment: Assignment, plan: Plan) -> Steps[Measurement]:
         measurement = yield from self._rig.trial(self._scenario.problem, assignment, plan)
@@ -153,8 +172,8 @@ class _Search:
     def _record(self, measurement: Measurement) -> None:
         is_repeat = any(old.assignment == measurement.assignment for old in self._progress.measurements)
         self._progress.record(measurement)
-        self._advisor.tell(measurement.trial())
-        best = min(self._progress.measurements, key=self._score)
+        self._tell(measurement)
+        best = min([*self._progress.measurements, self._baseline], key=self._score)
         numbers = _numbers(measurement) | {"trial": self._progress.trials, "best": best.assignment}
         self._plant.note(Decision("retrial" if is_repeat else "trial", str(measurement), numbers))
 
@@ -168,7 +187,7 @@ class _Search:
     def _choose_challenger(self) -> Steps[Assignment | None]:
         # Short windows are ranked by a lower percentile as well: their own rests on three samples.
         def merit(measurement: Measurement) -> float:
-            return measurement.score(self._scales_us, steadied=True)
+            return measurement.score(self._scales_us, self._job.chains, steadied=True)
 
         ranked = sorted(self._alternatives(), key=merit)
         bar = CONTENDER * min(map(merit, [self._baseline, *ranked]))
@@ -195,17 +214,14 @@ class _Search:
 
     def _alternatives(self) -> list[Measurement]:
         """The baseline, if it was tried under its own name, must not beat itself by luck."""
-        place, is_in_force = self._scenario.problem.placement, self._plant.is_in_force
-        return [
-            m for m in self._progress.measurements if m.assignment and not is_in_force(place(m.assignment))
-        ]
+        return [m for layout, m in self._tried.items() if not self._plant.is_in_force(dict(layout))]
 
     @property
     def _leg(self) -> Plan:
         return replace(self._plan, share=LEG, is_eager=False, needs_percentile=True)
 
     def _score(self, measurement: Measurement) -> float:
-        return measurement.score(self._scales_us)
+        return measurement.score(self._scales_us, self._job.chains)
 
     def _beats(self, one: Measurement, other: Measurement) -> bool:
         return self._score(one) < CLEAR_GAIN * self._score(other)

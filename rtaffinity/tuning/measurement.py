@@ -1,7 +1,7 @@
 """A finished window, and how it compares with another."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from rtaffinity.config.units import format_duration
@@ -22,6 +22,8 @@ class Measurement:
     tallies: Mapping[str, Tally]
     remark: str = ""
     """Why it was harmful or unknown."""
+    is_screening: bool = False
+    """It was held to a bar near the best placement so far, which is no deadline."""
 
     def __add__(self, other: "Measurement") -> "Measurement":
         return replace(other, tallies={name: t + self.tallies[name] for name, t in other.tallies.items()})
@@ -30,6 +32,8 @@ class Measurement:
         figures = "; ".join(f"{name} {describe(tally)}" for name, tally in self.tallies.items())
         if self.remark:
             return f"{self.ending}: {self.remark}"
+        if self.is_screening:
+            return figures if self.ending.holds else f"clearly worse: {figures}"
         is_judged = self.ending is Ending.DROPPED or any(t.goal.limit_us for t in self.tallies.values())
         return f"{self.ending}: {figures}" if is_judged else figures
 
@@ -54,8 +58,13 @@ class Measurement:
             starved=self.ending is Ending.HARMFUL,
         )
 
-    def score(self, scales_us: Mapping[str, float], steadied: bool = False) -> float:
-        """The worst task's tail, in units of its scale. `steadied` blends in a ten times wider tail."""
+    def score(
+        self, scales_us: Mapping[str, float], chains: Collection[frozenset[str]], steadied: bool = False
+    ) -> float:
+        """The worst task's tail, in units of its scale. A chain is as one task, with the sum of its tails.
+
+        `steadied` blends in a ten times wider tail.
+        """
 
         def tail_us(tally: Tally) -> float:
             if not steadied:
@@ -65,8 +74,15 @@ class Measurement:
 
         if self.ending is Ending.HARMFUL:
             return math.inf
-        heard = (name for name in scales_us if self.tallies[name].samples)
-        return max((tail_us(self.tallies[name]) / scales_us[name] for name in heard), default=math.inf)
+        tails_us = {name: tail_us(self.tallies[name]) for name in scales_us if self.tallies[name].samples}
+        groups = [
+            *(tails_us.keys() & chain for chain in chains),
+            *({name} for name in set(tails_us).difference(*chains)),
+        ]
+        ratios = (
+            sum(tails_us[n] for n in group) / sum(scales_us[n] for n in group) for group in groups if group
+        )
+        return max(ratios, default=math.inf)
 
 
 def describe(tally: Tally) -> str:

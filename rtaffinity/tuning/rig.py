@@ -160,12 +160,13 @@ class Rig:
             yield from self.tick()
 
     def _judge(self, window: Window, tick: Tick, assignment: Assignment | None) -> Measurement | None:
-        ending = window.ending(tick.now_s)
+        ending, remark = window.ending(tick.now_s), None
         if ending in (None, Ending.UNKNOWN) and (remark := self._why_unmeasurable(window, tick)):
-            if any(tally.verdict is Verdict.UNMET for tally in window.tallies.values()):
-                return Measurement(assignment, Ending.DROPPED, window.tallies)
-            return Measurement(assignment, Ending.UNKNOWN, window.tallies, remark)
-        return Measurement(assignment, ending, window.tallies) if ending else None
+            is_unmet = any(tally.verdict is Verdict.UNMET for tally in window.tallies.values())
+            ending, remark = (Ending.DROPPED, None) if is_unmet else (Ending.UNKNOWN, remark)
+        if not ending:
+            return None
+        return Measurement(assignment, ending, window.tallies, remark or "", bool(window.plan.bars_us))
 
     def _why_unmeasurable(self, window: Window, tick: Tick) -> str | None:
         longest_s = window.plan.longest_s or DEFAULT_LONGEST_S

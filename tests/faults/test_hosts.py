@@ -1,6 +1,7 @@
 """Awkward hosts, from their /proc and /sys to the problem that a search is given."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -37,18 +38,45 @@ def view_of(machine, *tasks):
     return View(Config(tasks), machine.watcher)
 
 
-def placements(view, started_on):
-    """All that a search would ever try for a task of 20 threads that keeps two CPUs busy."""
+def inspector_of(view, started_on):
     online = frozenset(cpu.id for cpu in view.host.cpus)
-    inspector = SimpleNamespace(
+    return SimpleNamespace(
         allowed=lambda _: online, original_cpus=lambda _: frozenset(started_on), at_one_moment=nullcontext
     )
-    problem = loaded_problem(view, inspector, {"pool": Usage(1.05, 0.9, unserved=0.9)})
+
+
+def placements(view, started_on):
+    """All that a search would ever try for a task of 20 threads that keeps two CPUs busy."""
+    problem = loaded_problem(view, inspector_of(view, started_on), {"pool": Usage(1.05, 0.9, unserved=0.9)})
     search, tried = Search(problem, "random"), set()
     while assignment := search.ask():
         search.tell(assignment, {"pool": 1.0})
         tried.add(problem.placement(assignment)["pool"])
     return tried
+
+
+@pytest.mark.parametrize(
+    ("role", "real_time", "running", "free_on", "width"),
+    [
+        (Role.CRITICAL, 3, 0.4, range(8), 2),
+        (Role.CRITICAL, 3, 0.78, range(8), 3),
+        (Role.CRITICAL, 3, 0.2, range(8), 1),
+        (Role.CRITICAL, 1, 0.4, range(8), 1),
+        (Role.CRITICAL, 3, 0.4, [7], 1),
+        (Role.BACKGROUND, 3, 0.4, range(8), 1),
+    ],
+)
+def test_busy_real_time_threads_that_ran_side_by_side_still_may(
+    machine, pool, role, real_time, running, free_on, width
+):
+    view = view_of(machine, TaskConfig("pool", pool, role=role))
+    threads = enumerate(view.members["pool"].threads)
+    threads = frozenset(replace(thread, priority=50 * (at < real_time)) for at, thread in threads)
+    view.members = {"pool": replace(view.members["pool"], threads=threads)}
+
+    problem = loaded_problem(view, inspector_of(view, free_on), {"pool": Usage(running)})
+
+    assert problem.tasks[0].width == width
 
 
 def test_a_wide_task_keeps_its_width_on_cpus_with_gaps_and_stays_off_isolated_ones(machine, pool):

@@ -203,3 +203,26 @@ def test_the_placement_in_force_does_not_duel_with_itself():
     result = plant.search()
 
     assert (result.winner, plant.progress.trials, len(plant.told)) == (None, 1, 1)
+
+
+@pytest.mark.parametrize("deadline_us", [200.0, None])
+def test_assignments_that_give_a_wide_task_the_same_cpus_get_one_trial(deadline_us):
+    plant = SimulatedPlant(lambda _: BAD, deadline_us=deadline_us)
+    control, bulk = plant.problem.tasks
+    plant.problem = replace(plant.problem, tasks=(control, replace(bulk, width=2)))
+
+    plant.search()
+
+    assert plant.progress.trials == 2
+    assert len({tuple(trial.assignment.values()) for trial in plant.told}) == 4
+
+
+def test_a_screened_placement_is_not_said_to_pass_or_miss_and_may_trail_the_baseline():
+    plant = SimulatedPlant(lambda cpus: slower(GOOD, 3) if cpus else GOOD, deadline_us=None)
+
+    plant.search()
+
+    trials = [decision for decision in plant.decisions if decision.event == "trial"]
+    assert {(trial.reason.split(":")[0], trial.numbers["best"]) for trial in trials} == {
+        ("clearly worse", None)
+    }
