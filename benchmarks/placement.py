@@ -27,8 +27,6 @@ def report(name: str, act: Callable[[], object], repeats: int = 1, pause_s: floa
 
 def main(tasks: int = 200, threads_each: int = 100) -> None:
     with ExitStack() as stack:
-        placer = stack.enter_context(Placer(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
-        stack.callback(placer.release)
         subjects = {}
         for index in range(tasks):
             subject = subjects[f"task{index}"] = Subject()
@@ -36,6 +34,9 @@ def main(tasks: int = 200, threads_each: int = 100) -> None:
             if threads_each > 1:
                 subject.ask("threads", threads_each - 1)
         time.sleep(5)  # Newborn threads are watched more closely.
+        placer = stack.enter_context(Placer(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
+        stack.callback(placer.release)
+        placer.take_as_running()  # Otherwise their cpusets would stay open, and cost nothing to change.
         members = {name: subject.whole() for name, subject in subjects.items()}
         first, second = (dict.fromkeys(members, frozenset({cpu})) for cpu in (0, 1))
 

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from rtaffinity.placement.kernel import GONE, Mask, format_mask, read_cpus, read_file, write_file
 
@@ -23,7 +23,7 @@ def own_prefix(run_dir: Path) -> str:
 
 def ancestors(cgroup: str) -> list[str]:
     """From the root down to the cgroup itself."""
-    return [*map(str, reversed(PurePosixPath(cgroup).parents)), cgroup]
+    return [cgroup] if cgroup == "/" else [*ancestors(posixpath.dirname(cgroup)), cgroup]
 
 
 @dataclass(frozen=True)
