@@ -3,9 +3,6 @@
 import re
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
-
-from rtaffinity.tasks.procfs import Procfs
 
 _UNIT_SUFFIXES = (".service", ".scope", ".socket", ".mount", ".swap")
 # The systemd and cgroupfs drivers of both engines. Podman's monitor, libpod-conmon-ID, is not inside.
@@ -50,8 +47,3 @@ def parse_cgroups(content: str) -> Cgroups:
         container[1] if container else None,
         int(user[1]) if user else None,
     )
-
-
-def unit_of(pid: int, root: Path = Path("/")) -> str | None:
-    """The system manager's unit that holds a process, such as `robot.service`."""
-    return next(iter(parse_cgroups(Procfs(root).cgroups(pid)).units), None)

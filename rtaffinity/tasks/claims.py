@@ -22,9 +22,11 @@ def share_out(pid: int, stats: Mapping[int, Stat], selectors: Sequence[Selector]
     threads: dict[str, set[Thread]] = defaultdict(set)
     left_alone: dict[str, list[tuple[Thread, str]]] = defaultdict(list)
     ties: dict[tuple[Selector, ...], Thread] = {}
+    by_kind: dict[object, list[Selector]] = {}  # Many threads are of few kinds.
     for tid, stat in sorted(stats.items()):
-        winners = _narrowest([selector for selector in selectors if selector.takes(stat)])
-        if not winners:
+        if (kind := (stat.name, stat.policy, stat.priority)) not in by_kind:
+            by_kind[kind] = _narrowest([selector for selector in selectors if selector.takes(stat)])
+        if not (winners := by_kind[kind]):
             continue
         thread, task = stat.thread(pid, tid), winners[0].task.name
         if len(winners) > 1:

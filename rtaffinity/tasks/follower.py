@@ -96,10 +96,6 @@ class Follower:
         """
         return self._reserved.measure({t.tid for members in self._members.values() for t in members.threads})
 
-    def close(self) -> None:
-        """Forget the processes' owners. No descriptor is held between refreshes."""
-        self._claims.clear()
-
     def _in_doubt(self, news: News) -> set[int]:
         """The processes that selectors may now choose differently."""
         processes = self._table.processes

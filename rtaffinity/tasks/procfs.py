@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,8 +27,8 @@ class Stat(NamedTuple):
     parent: int
     flags: int
     start_ticks: int
-    image: tuple[bytes, ...]
-    """The addresses of code and stack, which change at exec."""
+    image: int
+    """A hash of the addresses of code and stack, which change at exec."""
     priority: int
     policy: int
 
@@ -65,15 +66,21 @@ def parse_stat(content: bytes) -> Stat:
     head, _, tail = content.rpartition(b") ")
     fields = tail.split(b" ", 39)  # Field N of proc(5) is at N - 3.
     return Stat(
-        head.partition(b"(")[2].decode(errors="replace"),
+        _shared_name(head.partition(b"(")[2]),
         fields[0] in b"ZX",
         int(fields[1]),
         int(fields[6]),
         int(fields[19]),
-        tuple(fields[23:26]),
+        hash(tuple(fields[23:26])),
         int(fields[37]),
         int(fields[38]),
     )
+
+
+@lru_cache(maxsize=256)
+def _shared_name(name: bytes) -> str:
+    """A pool of threads has one name, and a stat is kept for each."""
+    return name.decode(errors="replace")
 
 
 def _run_ns(stat_fields: list[bytes]) -> int:
@@ -187,8 +194,3 @@ def read_thread(pid: int, tid: int, root: Path = Path("/")) -> Thread | None:
     """The thread as it is now. None if it has gone or is a zombie."""
     stat = Procfs(root).stat(pid, tid)
     return stat.thread(pid, tid) if stat and not stat.is_dead else None
-
-
-def is_alive(thread: Thread, root: Path = Path("/")) -> bool:
-    """Whether this very thread still runs, and not a later one with its id."""
-    return read_thread(thread.pid, thread.tid, root) == thread

@@ -5,13 +5,12 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from rtaffinity.config.values import Match, TaskConfig
-from rtaffinity.tasks import Follower, is_alive, read_thread, survey
+from rtaffinity.tasks import Follower, read_thread, survey
 
 NOBODY = 2**22  # No process has this id, so the tests' children do not count as helpers.
 
@@ -212,7 +211,7 @@ def test_a_reused_pid_is_another_process(root, tmp_path):
         time.sleep(0.02)
         Path("/proc/sys/kernel/ns_last_pid").write_text(str(pid - 1))
         with running("tail", "-f", "/dev/null") as later:
-            assert later == pid and not is_alive(thread)
+            assert later == pid and read_thread(pid, pid) != thread
             assert (tids(by_pid), tids(by_file), tids(by_name)) == (set(), set(), {pid})
     """
     namespace = ["unshare", "--pid", "--fork", "--mount-proc"]
@@ -225,8 +224,7 @@ def test_a_reused_pid_is_another_process(root, tmp_path):
 def test_zombies_are_no_members(puppet, tag):
     process, follower = puppet(tag), follow(a=Match(name=tag))
     (thread,) = follower.refresh()["a"].threads
-    assert is_alive(thread)
-    assert not is_alive(replace(thread, start_ticks=thread.start_ticks - 1))
+    assert read_thread(thread.pid, thread.tid) == thread
     grow_old(follower)
     process.process.kill()
     wait_until(lambda: is_zombie(process.pid))

@@ -10,9 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rtaffinity.config.values import Match, TaskConfig
-from rtaffinity.tasks import Follower, unit_of
+from rtaffinity.tasks import Follower
+from rtaffinity.tasks.cgroups import parse_cgroups
 from rtaffinity.tasks.globs import compile_globs, cut
 from rtaffinity.tasks.narrowness import is_narrower
+from rtaffinity.tasks.procfs import Procfs
 
 PID = os.getpid()
 OLD, NEW = "a" * 64, "b" * 64
@@ -69,7 +71,7 @@ def test_cgroup_paths(tmp_path, cgroups, keys, matches):
 )
 def test_unit_of(tmp_path, cgroups, unit):
     put_in(tmp_path, cgroups)
-    assert unit_of(PID, tmp_path) == unit
+    assert next(iter(parse_cgroups(Procfs(tmp_path).cgroups(PID)).units), None) == unit
 
 
 def test_a_move_into_our_cpuset_keeps_the_member_and_another_move_does_not(tmp_path):
