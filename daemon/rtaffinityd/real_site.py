@@ -44,7 +44,7 @@ def _covered(method: Callable[Concatenate[Any, _P], _T]) -> Callable[Concatenate
 class RealSite(Node):
     apply, hold, reapply = _covered(Node.apply), _covered(Node.hold), _covered(Node.reapply)
     scenario, own_pins = _covered(Node.scenario), _covered(Node.own_pins)
-    is_in_force = _covered(Node.is_in_force)
+    is_in_force, _look_for_rivals = _covered(Node.is_in_force), _covered(Node._look_for_rivals)
 
     def __init__(self, config: Config, ground: Ground, stand_in: StandIn) -> None:
         super().__init__(config, ground)

@@ -163,6 +163,35 @@ def test_bad_requests_get_errors_and_change_nothing(running):
     assert not running.decisions("pause", "search", "error")
 
 
+def test_each_limit_is_served_and_one_more_is_not(running):
+    def errors(sent):
+        return [reply.get("error", "").rpartition(".")[2] for reply in replies(sent)]
+
+    assert errors(request("Status").rjust(16384)) == [""]
+    assert errors(request("Status").rjust(16385)) == ["BadRequest"]
+    assert errors(request("Pause", parameters={"reason": "\U0001f916" * 500})) == [""]
+    assert errors(request("Pause", parameters={"reason": "x" * 501})) == ["InvalidParameter"]
+
+    def is_served(client):
+        with suppress(ConnectionError):
+            client.sendall(request("Policy"))
+            return bool(client.recv(1 << 16))
+        return False
+
+    with ExitStack() as cleanup:
+        clients = [cleanup.enter_context(connect()) for _ in range(32)]
+        assert all(map(is_served, clients))
+        assert is_served(cleanup.enter_context(connect()))
+        assert [*map(is_served, clients)] == [False] + [True] * 31
+
+    with connect() as watcher:  # It never reads, so the kernel's buffer fills, and then ours.
+        watcher.sendall(request("Watch", more=True))
+        assert watcher.recv(1)
+        assert errors(request("Pause", oneway=True) * 1500 + request("Resume")) == [""]
+        assert b"resume" not in b"".join(iter(lambda: watcher.recv(1 << 16), b""))
+    assert len(running.decisions()) == 1000
+
+
 def test_calls_on_one_connection_are_answered_in_order(running):
     pauses = [request("Pause", parameters={"reason": str(number)}, oneway=True) for number in range(25)]
     history, status = replies(b"".join(pauses) + request("History") + request("Status"))
