@@ -1,7 +1,8 @@
 """What each command and socket call costs, on a small input and a large one. Needs root and two CPUs.
 
 The large input has 256 CPUs, 2,000 IRQs, 200 tasks, 20,000 threads, and a full database and history.
-`tune` is given one short trial. `demo` has no input: see benchmarks.demo. The table is Markdown.
+The commands that act on this machine see its own CPUs and IRQs, and `tune` is given one short trial.
+`demo` has no input: see benchmarks.demo. The table is Markdown.
 """
 
 import json
