@@ -17,7 +17,15 @@ from rtaffinity.placement.bystanders import Bystanders
 from rtaffinity.placement.census import Census, bequests_of
 from rtaffinity.placement.cgroups import Hierarchy, ancestors
 from rtaffinity.placement.journal import Journal
-from rtaffinity.placement.kernel import Mask, format_mask, get_mask, online_cpus, possible_cpus, runs
+from rtaffinity.placement.kernel import (
+    Mask,
+    format_mask,
+    get_mask,
+    is_old_kernel,
+    online_cpus,
+    possible_cpus,
+    runs,
+)
 from rtaffinity.placement.outcome import Outcome
 from rtaffinity.placement.plan import Plan, Planner
 from rtaffinity.placement.record import Record, ThreadEntry
@@ -235,8 +243,9 @@ class Mover:
         if self._cpusets_failed:  # Our cpuset may have cut the mask, so this must be done again.
             return
         found = get_mask(tid)
-        # It stays ours while CPUs are offline, so that it gets them when they return.
-        thread.given = found if self._cpus_away or thread.task in (self._record.in_force or ()) else None
+        # Before Linux 6.2 no mask can be given an offline CPU. The thread stays ours until that returns.
+        is_short = self._cpus_away and is_old_kernel()
+        thread.given = found if is_short or thread.task in (self._record.in_force or ()) else None
         self.bystanders.note(tid, thread.start_ticks, cpus if pinned else possible)
         if found:
             self._outcome.released.threads += 1
@@ -284,7 +293,7 @@ class Mover:
                     del record.cpusets[cgroup]
                     released.units.append(unit_name(cgroup))
         if self._cpus_away:
-            return  # Turning the controller off wipes masks, which could not be made whole again.
+            return  # The controller took them out of others' masks, and only it puts them back.
         needed = {path for cgroup in record.cpusets for path in ancestors(cgroup)}
         if unneeded := [cgroup for cgroup in reversed(record.controllers) if cgroup not in needed]:
             with self._step("turn the cpuset controller off again"):

@@ -131,7 +131,7 @@ class Placer(Inspector):
         _raise_any(outcome.failures, "the rest was given back; release again once that is mended")
         if not record.is_empty and (away := record.cpus_away()):
             raise Error(
-                f"cannot give CPU {format_mask(away)} back: while it is offline, this kernel drops it",
+                f"cannot give CPU {format_mask(away)} back to the tasks while it is offline",
                 "the rest was given back; bring it online and release again, or reboot",
             )
         earlier, self._recovery = self._recovery, Released()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rtaffinity.model.problem import Placement
-from rtaffinity.placement.kernel import Mask, is_old_kernel, now_ticks, online_cpus
+from rtaffinity.placement.kernel import Mask, now_ticks, online_cpus
 
 
 class Original(NamedTuple):
@@ -123,8 +123,8 @@ class Record:
         return {*(self.accepted or ()), *(self.trial or ())}
 
     def cpus_away(self) -> Mask:
-        """Before Linux 6.2 no mask can be given an offline CPU, so an undo cannot end until these return."""
-        return self.cpus - online_cpus() if is_old_kernel() else frozenset()
+        """An undo that would lose these for good stays unfinished until they return."""
+        return self.cpus - online_cpus()
 
     @property
     def is_empty(self) -> bool:

@@ -1,14 +1,12 @@
 """Units through AllowedCPUs, and their exact restoration."""
 
 import shlex
-from contextlib import nullcontext
 from itertools import count
 
 import pytest
 
 from rtaffinity.errors import Error
 from rtaffinity.placement import DriftKind, Placer
-from rtaffinity.placement.kernel import is_old_kernel
 from tests.guest.machine import CGROUPS, UNITS, isolated_cpus, set_online, sh
 from tests.placement.faults import at_write, dies_at_write, refuse
 from tests.placement.subjects import mask, masks, on, state, until, whole
@@ -155,7 +153,7 @@ def test_a_release_while_a_cpu_is_offline_loses_no_cpu(service, run_dir, bystand
         placer.apply({"motion": on(0), "loop": on(1)}, {"motion": motion.whole(), "loop": launch.only(loop)})
         placer.accept()
         unplug(3)
-        with pytest.raises(Error, match="cannot give CPU 3 back") if is_old_kernel() else nullcontext():
+        with pytest.raises(Error, match="cannot give CPU 3 back"):
             placer.release()
     assert mask(motion.pid) == mask(loop) == before[0][loop][0] - {3}
 
@@ -164,6 +162,18 @@ def test_a_release_while_a_cpu_is_offline_loses_no_cpu(service, run_dir, bystand
         placer.release()
     assert ((state(motion, launch), motion.settings()), changed()) == (before, {})
     assert not (run_dir / "undo.json").exists()
+
+
+def test_following_finishes_an_undo_when_the_cpu_returns(service, placer, bystanders, unplug, grown_up):
+    motion = service("voided")
+    members, settings, changed = {"motion": motion.whole()}, motion.settings(), bystanders()
+    placer.apply({"motion": on(3)}, members)
+    unplug(3)
+    placer.revert()
+
+    set_online(3, True)
+    until(lambda: placer.follow(members) == [] and motion.show("AllowedCPUs") == "")
+    assert (motion.settings(), changed(), str(placer.release())) == (settings, {}, "nothing to release")
 
 
 def test_a_unit_that_starts_may_pin_itself_anywhere(service, placer, monkeypatch):

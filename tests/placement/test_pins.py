@@ -87,7 +87,7 @@ def test_an_old_kernel_keeps_the_record_until_an_offline_cpu_returns(spawn, plac
     before = state(subject)
     placer.apply({"a": on(0)}, {"a": subject.whole()})
     with monkeypatch.context() as patch:
-        patch.setattr("rtaffinity.placement.record.is_old_kernel", lambda: True)
+        patch.setattr("rtaffinity.placement.mover.is_old_kernel", lambda: True)
         patch.setattr("rtaffinity.placement.record.online_cpus", lambda: online_cpus() - {1})
         with pytest.raises(Error, match="cannot give CPU 1 back"):
             placer.release()
