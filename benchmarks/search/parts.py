@@ -144,21 +144,19 @@ def _count(world: World, problem: Problem, seed: int, past: Sequence[Neighbour] 
     return solve(world, Search(problem, seed=seed, past=past)).trials
 
 
-def policies(options: Options) -> Iterator[Table]:
+def policies(options: Options, rows: Sequence[str] = ()) -> Iterator[Table]:
     for name, suite in options.simulated():
         cells: dict[str, dict[str, Sequence[float]]] = {}
-        for row in suite.rows:
-            precision, recall = zip(
-                *(_judge(suite.world(row, seed), seed) for seed in options.seeds), strict=True
-            )
-            cells[row] = {"precision": _defined(precision), "recall": _defined(recall)}
+        for row in rows or suite.rows:
+            judged = [_judge(suite.world(row, seed), seed) for seed in options.seeds]
+            cells[row] = {column: _defined([one[column] for one in judged]) for column in judged[0]}
         yield Table(
             f"The policy after a search on {name}, in % of placements that it did not try", cells, False
         )
 
 
-def _judge(world: World, seed: int) -> tuple[float, float]:
-    """Precision and recall. Either is NaN if no untried placement is covered, or none is good."""
+def _judge(world: World, seed: int) -> dict[str, float]:
+    """A share is NaN if no untried placement is covered, or none is good."""
     search, rng = Search(world.problem, seed=seed), np.random.default_rng(seed)
     policy = search.policy(solve(world, search).winner)
     space, tried = search.space, [trial.assignment for trial in search.trials]
@@ -172,7 +170,13 @@ def _judge(world: World, seed: int) -> tuple[float, float]:
     rows = rows[[space.assignment(row) not in tried for row in rows]]
     evaluator = Evaluator(world.problem)
     covered, good = evaluator.on(rows).any(evaluator.bodies(policy)), world.ratios(rows) <= 1
-    return _percent(good[covered]), _percent(covered[good])
+    return {
+        "precision": _percent(good[covered]),
+        "as stated": 100 * (policy.precision or 0) if covered.any() else np.nan,
+        "recall": _percent(covered[good]),
+        "rules that cover any": 100.0 * covered.any() if good.any() else np.nan,
+        "literals": sum(map(len, evaluator.bodies(policy))),
+    }
 
 
 def _percent(truths: NDArray[np.bool_]) -> float:

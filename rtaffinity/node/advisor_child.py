@@ -62,7 +62,7 @@ class Counsel:
         experience = replace(experience, time_s=time.time())
         try:
             if experience.assignment:
-                policy = self._search.policy(experience.assignment, placement_matters=True)
+                policy = self._search.policy(experience.assignment, beaten_us=experience.baseline_us)
                 check_policy(
                     policy,
                     self._search.problem,

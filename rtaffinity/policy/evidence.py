@@ -11,16 +11,17 @@ from rtaffinity.model.problem import Assignment
 from rtaffinity.model.relations import Table
 from rtaffinity.model.space import Row, Rows, Space
 from rtaffinity.model.trial import Trial
-from rtaffinity.policy.evaluation import Evaluator
+from rtaffinity.policy.evaluation import Evaluator, Truth
 from rtaffinity.policy.outcomes import badness, verdicts
 from rtaffinity.policy.rules import Body, Literal
-from rtaffinity.policy.wandering import wander
+from rtaffinity.policy.wandering import regrouped, wander
 
 Chances = NDArray[np.float64]
 Chance = Callable[[Rows], Chances]
 """The probability that each row is good."""
 
 SAMPLE = 512
+TIDY_ROWS, TIDY_CELLS = 6000, 100_000
 WALKERS = 96
 MAX_CELLS = 6000  # Walkers times tasks: the surrogate's time grows with both.
 
@@ -30,11 +31,12 @@ class Examples:
     rows: Rows
     chances: Chances
     fair: Table
-    """Which rows are a uniform sample. The others lie near a good one, to show what sets it apart."""
+    """Which rows stand for the untried placements. The others show what sets a good one apart."""
 
     @property
     def precision(self) -> float:
-        return float(self.chances[self.fair].mean())
+        """The share of the untried that is expected to be good. With none, nothing can be wrong."""
+        return float(self.chances[self.fair].mean()) if self.fair.any() else 1.0
 
     def only(self, kept: Table) -> "Examples":
         return Examples(self.rows[kept], self.chances[kept], self.fair[kept])
@@ -53,6 +55,7 @@ class Evidence:
         self.space = space = Space(problem)
         self._evaluator, self._chance, self._rng = evaluator, chance, rng
         self._within: dict[frozenset[Literal], Examples] = {}
+        self._tidy: dict[bytes, tuple[Rows, Truth]] = {}
 
         sample = space.sample(SAMPLE, rng) if space.listed is None else space.listed
         if accepted is None and trials:
@@ -84,18 +87,25 @@ class Evidence:
             covered = self.sample.only(self._evaluator.on(self.sample.rows).all(body))
             return covered if len(covered.rows) else self._examples(seed[None], 1)
         walkers = min(WALKERS, max(MAX_CELLS // len(seed), 16))
-        stages = [np.tile(seed, (walkers, 1))]
-        for steps in (2, 7, 21, 12):
+        if _key(seed) not in self._tidy:
+            count = min(TIDY_ROWS, TIDY_CELLS // len(seed))
+            tidy = regrouped(self.space, seed, count, self._rng)
+            self._tidy[_key(seed)] = tidy, self._evaluator.on(tidy)
+        tidy, truth = self._tidy[_key(seed)]
+        tidy = tidy[truth.all(body)][:walkers]
+        stages = [np.vstack([tidy[: walkers // 2], np.tile(seed, (walkers, 1))])[:walkers]]
+        for steps in (2, 7, 21):
             stages.append(wander(self.space, self._evaluator, body, stages[-1], steps, self._rng))
         close = np.vstack([seed, self.space.neighbours(seed, walkers, self._rng)])
         close = close[self._evaluator.on(close).all(body)]
-        return self._examples(np.vstack([*stages[:0:-1], close]), 2 * walkers)
+        return self._examples(np.vstack([tidy, *stages[:0:-1], close]), len(tidy) + walkers)
 
     def _examples(self, rows: Rows, fair: int) -> Examples:
         """A trial's verdict overrules the surrogate."""
         expected = np.nan_to_num(self._chance(rows)) if len(rows) else np.zeros(0)
         chances = [self._verdicts.get(_key(row), guess) for row, guess in zip(rows, expected, strict=True)]
-        return Examples(rows, np.array(chances, dtype=np.float64), np.arange(len(rows)) < fair)
+        untried = np.array([_key(row) not in self._verdicts for row in rows], dtype=np.bool_)
+        return Examples(rows, np.array(chances, dtype=np.float64), untried & (np.arange(len(rows)) < fair))
 
 
 def _key(row: Row) -> bytes:

@@ -9,7 +9,7 @@ from rtaffinity.model.problem import Kind, Role
 from rtaffinity.model.relations import Relation, overlapping, relations
 from rtaffinity.model.space import Row
 from rtaffinity.policy.evaluation import Evaluator
-from rtaffinity.policy.rules import Group, Literal, chain_links, members
+from rtaffinity.policy.rules import Body, Group, Literal, chain_links, members
 
 MAX_TASKS_WITHOUT_LISTS = 4
 MAX_BACKGROUND_WITHOUT_LISTS = 2
@@ -62,11 +62,27 @@ class Language:
                     costs.setdefault(literal, 2.5)
         for literal in self._on_cpus(suspects):
             costs.setdefault(literal, 2.0)
-        for name, at in zip(names, row, strict=True):
-            costs[Literal("shares_lp", (name, self._problem.cpus[at].id))] = PIN_COST * (
-                2 - (name in self._named)
-            )
+        costs |= self._pins(row)
         return {literal: cost for literal, cost in costs.items() if truth.of(literal)[0]}
+
+    def only(self, row: Row) -> Body:
+        """The shortest way to say that every task is where the row has it."""
+        pins, columns = self._pins(row), self._evaluator.columns
+        whole = [pin for pin in pins if pin.tally]
+        pinned = {column for pin in whole for column in columns[pin.terms[1]]}
+        return (*whole, *(pin for pin in pins if not pin.tally and columns[pin.terms[0]][0] not in pinned))
+
+    def _pins(self, row: Row) -> Costs:
+        cpus = [self._problem.cpus[at].id for at in row]
+        pins = {
+            Literal("shares_lp", (task.name, cpu)): PIN_COST * (2 - (task.name in self._named))
+            for task, cpu in zip(self._problem.tasks, cpus, strict=True)
+        }
+        for group in self._groups if self.lists else ():
+            cpu, *others = (cpus[column] for column in self._evaluator.columns[group])
+            if set(others) == {cpu}:
+                pins[Literal("diff_lps", (cpu, group), Tally.MAX, most=0)] = PIN_COST
+        return pins
 
     def _worth_naming(self) -> list[str]:
         tasks = self._problem.tasks

@@ -104,16 +104,16 @@ class _Learner:
     def _policy(self, clauses: dict[Body, Row]) -> Policy:
         evidence, bodies = self._evidence, list(clauses)
         measured = evidence.good[self._evaluator.on(evidence.good).any(bodies)]
-        precision = min(evidence.within(body, seed).precision for body, seed in clauses.items())
-        inferred = None
-        if evidence.space.listed is not None:
-            covered = evidence.sample.only(self._evaluator.on(evidence.sample.rows).any(bodies))
-            inferred = len(covered.rows) - int(evidence.space.allows(measured).sum())
-            precision = covered.precision if len(covered.rows) else precision
+        if evidence.space.listed is None:
+            samples = [evidence.within(body, seed) for body, seed in clauses.items()]
+            inferred = None if any(sample.fair.any() for sample in samples) else 0
+        else:
+            samples = [evidence.sample.only(self._evaluator.on(evidence.sample.rows).any(bodies))]
+            inferred = int(samples[0].fair.sum())
         return replace(
             write_policy(self._evaluator, bodies, lists=self._language.lists),
             measured=len(measured),
             excluded=len(evidence.failed),
             inferred=inferred,
-            precision=round(precision, 3),
+            precision=round(min(sample.precision for sample in samples), 3),
         )

@@ -9,13 +9,14 @@ from rtaffinity.policy.evaluation import Evaluator
 from rtaffinity.policy.evidence import Evidence, Examples
 from rtaffinity.policy.induction import induce
 from rtaffinity.policy.language import PIN_COST, Language
-from rtaffinity.policy.rules import Body, Literal
+from rtaffinity.policy.rules import Body, Literal, terms_of
 
-PRECISION = 0.98  # By the surrogate's account. It is seldom so sure, and then LEAST_GAIN sets the length.
-POOR_PRECISION = 0.6  # Below this, a clause may pin tasks to the seed's CPUs.
+PRECISION = 0.95  # By the surrogate's account. It is seldom so sure, and then LEAST_GAIN sets the length.
+LEAST_PRECISION = 0.75  # To reach this, a clause may pin tasks to the seed's CPUs, and at worst all of them.
 LEAST_GAIN = 0.025  # In precision, from a literal of cost 1. It grows with the square of the cost.
 SHARPNESS = 3  # Chances are raised to this power, so that literals are chosen for what is surely good.
 MAX_BODY = 8  # Only a failed trial makes a clause longer.
+MAX_PINS = 24
 MAX_SUSPECTS = 16
 RESTATING_STEPS = 20_000
 
@@ -24,17 +25,27 @@ class Refiner:
     def __init__(self, evaluator: Evaluator, language: Language, evidence: Evidence, seed: Row) -> None:
         self._evaluator, self._evidence, self._seed = evaluator, evidence, seed
         self._costs = language.true_of(seed, self._suspects())
+        self._only_seed = language.only(seed)
 
     def clause(self, drafts: Sequence[Body]) -> Body:
         """It covers the seed and no failed trial. It starts from a draft if one covers the seed."""
         costs = self._costs
         body = next((draft for draft in drafts if all(literal in costs for literal in draft)), ())
         body = self._grow(body, [literal for literal in costs if costs[literal] < PIN_COST], PRECISION)
-        body = self._grow(body, list(costs), POOR_PRECISION)
+        body = self._grow(body, list(costs), LEAST_PRECISION)
         while self._evidence.covers_failure(body):
             body = (*body, self._against_failures(body))
         body = self._restate(self._prune(body))
+        if self._is_unsound(body) and len(self._only_seed) <= MAX_PINS:
+            body = self._prune(self._only_seed)
         return tuple(literal for literal in costs if literal in body)
+
+    def _is_unsound(self, body: Body) -> bool:
+        """It is imprecise, or it fences the seed in CPU by CPU, and a sample may have missed a gap."""
+        examples = self._examples(body)
+        names_cpu = any(isinstance(term, int) for term in terms_of([body]))
+        is_fence = names_cpu and not examples.fair.any() and self._evidence.space.listed is None
+        return is_fence or examples.precision < LEAST_PRECISION
 
     def _examples(self, body: Body) -> Examples:
         return self._evidence.within(body, self._seed)
@@ -49,6 +60,8 @@ class Refiner:
         """Add the literal with the best FOIL gain for its cost, until the clause is that precise."""
         costs = [self._costs[literal] for literal in literals]
         while literals and len(body) < MAX_BODY and (examples := self._examples(body)).precision < precision:
+            if examples.precision >= LEAST_PRECISION:  # Then no gain is worth covering nothing untried.
+                examples = examples.only(examples.fair)
             truth = self._evaluator.on(examples.rows).each(literals)
             weights = examples.chances**SHARPNESS + 1e-12
             good = np.array([weights[line].sum() for line in truth]) + 1e-15
@@ -105,4 +118,10 @@ class Refiner:
     def _can_replace(self, body: Body, other: Body, loss: float) -> bool:
         if self._evidence.covers_failure(other):
             return False
-        return self._examples(other).precision > min(PRECISION, self._examples(body).precision * (1 - loss))
+        now, then = self._examples(body), self._examples(other)
+        if not then.fair.any():
+            return not now.fair.any()
+        if not now.fair.any():  # It is never wrong, but a clause that is precise enough says more.
+            return then.precision >= LEAST_PRECISION
+        floor = LEAST_PRECISION if now.precision >= LEAST_PRECISION else 0
+        return then.precision >= max(floor, min(PRECISION, now.precision * (1 - loss)))

@@ -1,6 +1,7 @@
 """Random assignments that keep a rule, where the rule is too rare to be met by chance."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rtaffinity.model.space import Row, Rows, Space
 from rtaffinity.policy.evaluation import Evaluator
@@ -16,26 +17,59 @@ def wander(
 
     Every move is as likely as its reverse, so the rows tend to a uniform sample.
     """
-    rows = rows.copy()
+    rows, kinds = rows.copy(), (_redraw, _swap_units, _redraw, _exchange_cpus)
     for step in range(steps):
-        moved = _exchange_cpus(space, rows, rng) if step % 3 == 2 else _redraw(space, rows, rng)
+        moved = kinds[step % len(kinds)](space, rows, rng)
         kept = np.flatnonzero(evaluator.on(moved).all(body))
         kept = kept[space.allows(moved[kept])]
         rows[kept] = moved[kept]
     return rows
 
 
+def regrouped(space: Space, row: Row, count: int, rng: np.random.Generator) -> Rows:
+    """Allowed rows in which groups of the row's tasks have moved as one. People choose such placements.
+
+    A tight rule leaves islands of them, which no walk would reach.
+    """
+    cpus, sorts = row[space.units.leaders], _sorts(space)
+    by_both = np.unique(cpus * len(sorts) + sorts, return_inverse=True)[1]
+    groupings = np.array([np.unique(cpus, return_inverse=True)[1], sorts, by_both, np.arange(len(cpus))])
+    rows = np.tile(cpus, (count, 1))
+    for share in (1, 0.5):
+        groups = groupings[rng.integers(len(groupings), size=count)]
+        targets = rng.integers(len(space.problem.cpus), size=rows.shape)
+        targets = np.where(rng.random(rows.shape) < 0.3, rng.choice(cpus, rows.shape), targets)
+        moving = rng.random(rows.shape) < share * rng.random((count, 1)) ** 2
+        moving[np.arange(count), groups[np.arange(count), rng.integers(len(cpus), size=count)]] |= share == 1
+        rows = np.where(np.take_along_axis(moving, groups, 1), np.take_along_axis(targets, groups, 1), rows)
+    rows = np.unique(rows, axis=0)[:, space.units.of_task]
+    return rng.permutation(rows[space.allows(rows)])
+
+
 def _redraw(space: Space, rows: Rows, rng: np.random.Generator) -> Rows:
     """Move anything from one unit to all, of one sort: else a few critical tasks would seldom move alone."""
     units = space.units
     shape = (len(rows), units.count)
-    sorts = np.unique([f"{task.kind} {task.role}" for task in space.problem.tasks], return_inverse=True)[1]
-    sorts = sorts[units.leaders]
+    sorts = _sorts(space)
     movable = sorts == rng.choice(np.unique(sorts), (len(rows), 1))
     rate = movable * (1.0 + movable.sum(axis=1, keepdims=True)) ** -rng.random((len(rows), 1))
     choices = np.argsort(~units.usable, axis=1, kind="stable")
     drawn = choices[np.arange(units.count), (rng.random(shape) * units.usable.sum(axis=1)).astype(np.intp)]
     return np.where(rng.random(shape) < rate, drawn, rows[:, units.leaders])[:, units.of_task]
+
+
+def _sorts(space: Space) -> NDArray[np.intp]:
+    """A number for each unit, the same for those of one kind and role."""
+    sorts = np.unique([f"{task.kind} {task.role}" for task in space.problem.tasks], return_inverse=True)[1]
+    return np.asarray(sorts[space.units.leaders])
+
+
+def _swap_units(space: Space, rows: Rows, rng: np.random.Generator) -> Rows:
+    """Let two units trade CPUs, which keeps a count that moving either alone would break."""
+    each, cpus = np.arange(len(rows)), rows[:, space.units.leaders]
+    one, other = rng.integers(space.units.count, size=(2, len(rows)))
+    cpus[each, one], cpus[each, other] = cpus[each, other], cpus[each, one]
+    return cpus[:, space.units.of_task]
 
 
 def _exchange_cpus(space: Space, rows: Rows, rng: np.random.Generator) -> Rows:

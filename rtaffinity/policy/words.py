@@ -63,10 +63,10 @@ def _paired(literal: Literal, evaluator: Evaluator) -> str:
     if literal.relation in _SHARES:
         template = evaluator.known[_SHARES[literal.relation]].phrase
         others = _name(group) if literal.most == 0 else f"all but {others}"
-    elif literal.relation == "shares_lp" and isinstance(subject, int):
-        template = "{0} holds {1}"
     elif literal.relation in _SHARES.values() and _is_among(subject, group, evaluator):
         others = f"no other {_NOUNS[group]}" if literal.most == 1 else f"{others} (itself included)"
+    if isinstance(subject, int) and literal.relation in ("shares_lp", "diff_lps"):
+        template = "{0} holds {1}"
     # A bound on the largest count binds every member from above only, and the smallest from below.
     binds_all = not literal.least if literal.tally is Tally.MAX else literal.most is None
     if isinstance(subject, Group) and not binds_all:

@@ -15,6 +15,8 @@ NOISE = 0.025
 ROUGH_NOISE = 0.35  # Of a trial that was cut short, or whose latency is known only to be bad.
 LEEWAY_PER_EXCESS = 0.08  # Far from the best, the details say little about what happens near it.
 IMPROVEMENT = 0.93  # A task with no deadline aims at this share of its latency in the best trial.
+NEAR_BEST = np.log(1.1)
+_LEAST_MISS = 0.25  # How far above its limit a failure counts whose latencies do not show it.
 _MAX_LOG_RATIO = 14  # A million times the deadline.
 _FAILURE = 0.7  # How far above its aim and the median a task counts that starved or never finished.
 
@@ -22,7 +24,8 @@ _FAILURE = 0.7  # How far above its aim and the median a task counts that starve
 class Evidence:
     """Arrays run over trials and watched tasks. NaN is not measured."""
 
-    def __init__(self, problem: Problem, trials: Sequence[Trial]) -> None:
+    def __init__(self, problem: Problem, trials: Sequence[Trial], failed: Sequence[bool] = ()) -> None:
+        """`failed` tells which trials are known to have failed, whatever their rough latencies suggest."""
         timed = [at for at, task in enumerate(problem.tasks) if is_timed(task)]
         tasks = [problem.tasks[at] for at in timed]
         logs = np.log([[trial.latency_us.get(task.name, np.nan) for task in tasks] for trial in trials])
@@ -44,14 +47,29 @@ class Evidence:
         self.has_deadline = has_deadline[watched]
         self.log_aims = aims[watched]
         self.met = bool(met.any())
-        self.values, failed = _with_failures((logs - aims)[:, watched], starved)
+        self.values, is_guess = _with_failures((logs - aims)[:, watched], starved)
         np.clip(self.values, -_MAX_LOG_RATIO, _MAX_LOG_RATIO, out=self.values)
         self.worst = np.fmax.reduce(self.values, axis=1, initial=-np.inf)
         self.worst[np.isinf(self.worst)] = np.inf
-        self.noise = np.where(failed | rough[:, None], ROUGH_NOISE, NOISE)
+        self.noise = np.where(is_guess | rough[:, None], ROUGH_NOISE, NOISE)
+        best = self.worst.min(initial=np.inf)
+        missed = best + NEAR_BEST if np.isfinite(best) and not self.met else 0.0
+        self.limits = np.where(self.has_deadline, missed, NEAR_BEST - np.log(IMPROVEMENT))
+        """What is good for each task: within its deadline or, if no trial met them, near the best."""
+        for at in np.flatnonzero(failed):
+            if rough[at] or np.isnan(self.values[at]).all():
+                self.values[at], self.noise[at] = self.as_failure(self.values[at])
         excess = self.values - np.fmin.reduce(self.values, axis=0, initial=np.inf)
         self.leeway = np.hypot(self.noise, LEEWAY_PER_EXCESS * excess)
         """How far each value may be off as a guide to other placements."""
+
+    def as_failure(self, values: Doubles) -> tuple[Doubles, Doubles]:
+        """Rough values and their noise, given that the worst task, or those not heard, missed the limit."""
+        over = values.clip(-_MAX_LOG_RATIO, _MAX_LOG_RATIO) - self.limits
+        worst = np.fmax.reduce(over, initial=-np.inf)
+        is_suspect = np.isnan(over) if worst <= 0 and np.isnan(over).any() else over == worst
+        over = np.where(is_suspect, np.fmax(over, _LEAST_MISS), over)
+        return over + self.limits, np.where(is_suspect, np.fmin(over / 3, ROUGH_NOISE), ROUGH_NOISE)
 
     def most_telling(self, count: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
         """The trial and task of at most `count` values, favouring good or late trials and bad values."""

@@ -1,6 +1,6 @@
-"""What the surrogate is fitted to: this search's trials, and those of the nearest stored scenario."""
+"""What the surrogate is fitted to: the trials, the placement that they beat, and a stored scenario."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,6 +19,7 @@ DOUBT = 0.02
 DOUBT_GROWTH = 3.0
 """Each trial that a search still needs is a sign that the scenario misleads."""
 TRUSTED_TRIALS = 4
+ROAMED_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,18 @@ def observe(viewer: Viewer, evidence: Evidence, trials: Sequence[Trial], most: i
     rows = np.array([[position[trials[at].assignment[name]] for name in names] for at in used], dtype=np.intp)
     views = viewer.views(rows.reshape(len(used), len(names)), evidence.tasks)[task * len(used) + row]
     return Observations(views, evidence.values[trial, task], np.diag(evidence.leeway[trial, task] ** 2))
+
+
+def roam(
+    viewer: Viewer, evidence: Evidence, latency_us: Mapping[str, float], rng: np.random.Generator
+) -> Observations:
+    """The failure of tasks that were free to roam: each was exposed as in the average placement."""
+    logs = np.log([latency_us.get(viewer.problem.tasks[at].name, np.nan) for at in evidence.tasks])
+    values, noise = evidence.as_failure(logs - evidence.log_aims)
+    worst = np.argsort(-values)[: min(np.isfinite(values).sum(), MAX_RECALLED)]
+    rows = rng.integers(len(viewer.problem.cpus), size=(ROAMED_ROWS, len(viewer.problem.tasks)))
+    views = Views.mean([viewer.views(row[None], evidence.tasks[worst]) for row in rows])
+    return Observations(views, values[worst], np.diag(noise[worst] ** 2))
 
 
 def recall(

@@ -2,19 +2,19 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import TYPE_CHECKING, SupportsFloat
 
 import numpy as np
-from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
 from rtaffinity.chains import suggest_assignments
 from rtaffinity.errors import InputError
 from rtaffinity.model.experience import Neighbour
-from rtaffinity.model.problem import Assignment, Problem, Role
+from rtaffinity.model.problem import Assignment, Problem
 from rtaffinity.model.relations import Relation
-from rtaffinity.model.space import Row, Rows, Space
+from rtaffinity.model.space import Row, Space
 from rtaffinity.model.strategy import Strategy as StrategyName
 from rtaffinity.model.trial import Trial
 from rtaffinity.search.portfolio import MEMBERS, Portfolio
@@ -57,8 +57,7 @@ class Search:
 
     def ask(self) -> dict[str, int] | None:
         """The assignment to try next, or None when none is left."""
-        # The matrices are small, so more BLAS threads only spin, which doubles the CPU time.
-        with _thread_pools().limit(limits=1, user_api="blas"):
+        with _one_thread():
             row = self._next_row()
         if row is None:
             return None
@@ -92,33 +91,30 @@ class Search:
         """The model of latency that the trials so far give, whichever strategy chose them."""
         return Surrogate(self.problem, self._trials, self._context.past, self._context.knowledge)
 
-    def policy(self, accepted: Assignment | None = None, *, placement_matters: bool = False) -> "Policy":
+    def policy(
+        self, accepted: Assignment | None = None, *, beaten_us: Mapping[str, float | None] | None = None
+    ) -> "Policy":
         """The rule that explains the trials. It covers `accepted`.
 
-        `placement_matters` says that `accepted` beat the placement in force. If no trial failed,
-        none shows why, and the rule keeps close to what was measured. So it does if the surrogate
-        expects every failed trial to hold, as when they were cut short before any latency showed why.
+        `beaten_us` holds the latencies of what was in force before, if `accepted` did better than that.
         """
         from rtaffinity.policy import learn_policy
-        from rtaffinity.policy.learning import LIKELY
         from rtaffinity.policy.outcomes import verdicts
 
-        chance = self.surrogate().chance
-        good = verdicts(self.problem, self._trials, accepted)
-        failed = [trial.assignment for trial, is_good in zip(self._trials, good, strict=True) if not is_good]
-        rows = self.space.rows(assignment for assignment in failed if assignment != accepted)
-        is_refuted = len(rows) > 0 and chance(rows).min() >= LIKELY
-        if is_refuted or (placement_matters and not failed):
-            chance = self._chance_near_tried
-        return learn_policy(self.problem, self.trials, chance, self._context.knowledge, accepted, self._seed)
-
-    def _chance_near_tried(self, rows: Rows) -> NDArray[np.float64]:
-        """Each measured task, and the others together, may be where the cause lies."""
-        measured = np.array([task.role is Role.CRITICAL for task in self.problem.tasks])
-        weights = np.where(measured, 1.0, 0.5 / max(1, int((~measured).sum())))
-        tried = self.space.rows(trial.assignment for trial in self._trials)
-        moved = ((rows[:, None] != tried) @ weights).min(axis=1, initial=len(weights))
-        return np.asarray(0.5**moved)
+        trials, context = self.trials, self._context
+        judged = zip(trials, verdicts(self.problem, trials, accepted), strict=True)
+        with _one_thread():
+            surrogate = Surrogate(
+                self.problem,
+                trials,
+                context.past,
+                context.knowledge,
+                failed=[not is_good and trial.assignment != accepted for trial, is_good in judged],
+                beaten_us=None if beaten_us is None else self._measured(beaten_us),
+            )
+            return learn_policy(
+                self.problem, trials, surrogate.chance, context.knowledge, accepted, self._seed
+            )
 
     def _suggest_plan(self) -> None:
         """Once, queue what a model of the chains in `after` finds best."""
@@ -159,6 +155,12 @@ class Search:
             if not np.isnan(value):
                 measured[name] = max(float(value), LEAST_LATENCY_US)
         return measured
+
+
+def _one_thread() -> AbstractContextManager[object]:
+    """The matrices are small, so more BLAS threads only spin, which doubles the CPU time."""
+    limit: AbstractContextManager[object] = _thread_pools().limit(limits=1, user_api="blas")
+    return limit
 
 
 def _factory(name: str) -> StrategyFactory:

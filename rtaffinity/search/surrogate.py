@@ -4,7 +4,7 @@ It is a Gaussian process on log latency. Its mean is a sum of mechanisms' costs,
 kept; its covariance holds whatever those leave unexplained.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,10 +17,10 @@ from rtaffinity.model.space import Rows
 from rtaffinity.model.trial import Trial
 from rtaffinity.search.blame import Blame
 from rtaffinity.search.costs import Explanations, Likelihood, explain
-from rtaffinity.search.evidence import IMPROVEMENT, Evidence
+from rtaffinity.search.evidence import Evidence
 from rtaffinity.search.measured import Measured
 from rtaffinity.search.mechanisms import Floats
-from rtaffinity.search.memory import Observations, observe, recall
+from rtaffinity.search.memory import Observations, observe, recall, roam
 from rtaffinity.search.prior import PRIOR, Prior
 from rtaffinity.search.residual import Residual
 from rtaffinity.search.views import Viewer, Views
@@ -29,7 +29,6 @@ Doubles = NDArray[np.float64]
 
 SAMPLES = 288
 MAX_OBSERVATIONS = 96
-NEAR_BEST = np.log(1.1)
 OUTLIER = np.log(2)
 _VIEWS_AT_ONCE = 2048
 _USUAL_LOG_LATENCY = 0.5  # Relative to no cost at all. It only centres broad priors.
@@ -44,8 +43,11 @@ class Forecast:
     mean: Floats
     deviation: Floats
 
-    def __add__(self, other: "Forecast") -> "Forecast":
-        return Forecast(np.dstack([self.mean, other.mean]), np.dstack([self.deviation, other.deviation]))
+    @staticmethod
+    def join(parts: Sequence["Forecast"]) -> "Forecast":
+        return Forecast(
+            np.dstack([part.mean for part in parts]), np.dstack([part.deviation for part in parts])
+        )
 
     def __getitem__(self, rows: NDArray[np.intp]) -> "Forecast":
         return Forecast(self.mean.take(rows, axis=2), self.deviation.take(rows, axis=2))
@@ -80,14 +82,20 @@ class Surrogate:
         knowledge: Sequence[Relation] = (),
         rng: np.random.Generator | None = None,
         prior: Prior = PRIOR,
+        *,
+        failed: Sequence[bool] = (),
+        beaten_us: Mapping[str, float] | None = None,
     ) -> None:
         self.problem = problem
-        self.evidence = Evidence(problem, trials)
+        self.evidence = Evidence(problem, trials, failed)
         self._rng = rng or np.random.default_rng(0)
         self._viewer = Viewer(problem, knowledge)
         self.timed_tasks = len(self._viewer.mechanisms.timed)
         present = observe(self._viewer, self.evidence, trials, MAX_OBSERVATIONS)
-        self._seen = Observations.join([present, *recall(self._viewer, present, past, len(trials))])
+        others = [*recall(self._viewer, present, past, len(trials))]
+        if beaten_us is not None:
+            others.append(roam(self._viewer, self.evidence, beaten_us, self._rng))
+        self._seen = Observations.join([present, *others])
         self.anchored = len(self._seen.values) > 0
         """Whether anything tells how high the latencies are, and not just how they differ."""
         self._measured = Measured(problem, trials, self.evidence)
@@ -113,6 +121,14 @@ class Surrogate:
 
     def forecast(self, rows: Rows) -> Forecast:
         """The model's own. The other methods let a row's measurement overrule it."""
+        return Forecast.join([self._forecast(part) for part in self._batches(rows)])
+
+    def _batches(self, rows: Rows) -> list[Rows]:
+        return np.array_split(
+            rows, min(max(len(rows), 1), 1 + len(rows) * self.timed_tasks // _VIEWS_AT_ONCE)
+        )
+
+    def _forecast(self, rows: Rows) -> Forecast:
         views = self._viewer.views(rows, self.evidence.tasks)
         known = self._known(views)
         mean = np.log(self.explanations.latency(views.exposures)) + self._misfit @ known + self._offset
@@ -129,10 +145,7 @@ class Surrogate:
 
     def chance(self, rows: Rows) -> Doubles:
         """The probability that each row meets the deadlines or, if no trial did, is near the best."""
-        evidence = self.evidence
-        best = evidence.worst.min(initial=np.inf)
-        missed = best + NEAR_BEST if np.isfinite(best) and not evidence.met else 0.0
-        limits = np.where(evidence.has_deadline, missed, NEAR_BEST - np.log(IMPROVEMENT)).astype(np.float32)
+        limits = self.evidence.limits.astype(np.float32)
         chances = [part.chance_within(limits[:, None]).mean(axis=0) for part in self._forecasts(rows)]
         return np.concatenate(chances, dtype=np.float64)
 
@@ -176,7 +189,6 @@ class Surrogate:
         return {name: Estimate.of(samples_us[:, at]) for at, name in enumerate(names) if measured[at]}
 
     def _forecasts(self, rows: Rows) -> Iterator[Forecast]:
-        views = len(rows) * self.timed_tasks
-        for part in np.array_split(rows, 1 + views // _VIEWS_AT_ONCE):
-            forecast = self.forecast(part)
+        for part in self._batches(rows):
+            forecast = self._forecast(part)
             yield Forecast(*self._measured.correct(part, forecast.mean, forecast.deviation))

@@ -45,6 +45,13 @@ class Views:
             *(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(Views))
         )
 
+    @staticmethod
+    def mean(parts: Sequence["Views"]) -> "Views":
+        """Of the same tasks in several rows. It is on no CPU in particular."""
+        blurred = (np.mean([getattr(part, field.name) for part in parts], axis=0) for field in fields(Views))
+        exposures, company, knowledge, *_ = blurred
+        return Views(exposures, company, knowledge, parts[0].task, np.full(len(parts[0]), -1))
+
 
 class Viewer:
     def __init__(self, problem: Problem, knowledge: Sequence[Relation] = ()) -> None:

@@ -11,6 +11,7 @@ WORDS = {
     "max_shared([Control0], CriticalTasks, 1)": "control0 shares a CPU with no other critical task",
     "max_shared([Bulk0], CriticalTasks, 1)": "bulk0 shares a CPU with exactly 1 critical task",
     "max_shared([3], BackgroundTasks, 0)": "CPU 3 holds no background task",
+    "max_apart([3], BackgroundTasks, 0)": "CPU 3 holds every background task",
     "max_apart([Control0], BackgroundTasks, N), N < 3": (
         "control0 shares a CPU with all but at most 2 background tasks"
     ),

@@ -6,6 +6,7 @@ from benchmarks.search.__main__ import main
 from benchmarks.search.events import event_world
 from benchmarks.search.formulas import formula_world
 from benchmarks.search.paper import paper_world
+from benchmarks.search.parts import Options, policies
 from benchmarks.search.worlds import recorded
 from rtaffinity.model.space import Space
 
@@ -27,6 +28,14 @@ def test_a_deadline_is_a_tenth_above_the_best_placement(simulate):
 @pytest.mark.parametrize("name", ["paper-s1", "paper-s2", "paper-s5", "paper-s6"])
 def test_the_papers_policies_match_the_reference_tables(name, shared):
     assert good(paper_world(name, 0)) == good(recorded(shared / "arena" / "tables" / f"{name}.json"))
+
+
+def test_policies_are_precise_and_say_how_precise():
+    (table,) = policies(Options(["formulas"], [], range(6)), rows=["quad-2+1", "quad-2+2"])
+    precision, stated, recall = (np.mean(table.means(name)) for name in ("precision", "as stated", "recall"))
+    assert precision >= 80
+    assert stated == pytest.approx(precision, abs=15)
+    assert recall >= 10
 
 
 def test_the_command_prints_a_comparison_and_says_what_is_made_up():

@@ -1,7 +1,10 @@
+import math
+
 import pytest
 
 from rtaffinity import Problem, Search
 from rtaffinity.policy import covers
+from tests.search.problems import problem
 
 PROBLEM = Problem.from_dict(
     {
@@ -12,15 +15,32 @@ PROBLEM = Problem.from_dict(
 )
 
 
-def test_a_lucky_first_trial_does_not_make_a_rule_that_allows_everything():
+@pytest.mark.parametrize("beaten_us", [{"control": 600}, {"control": 70}, {"control": math.inf}, {}])
+def test_a_lucky_first_trial_does_not_make_a_rule_that_allows_everything(beaten_us):
     search, winner = Search(PROBLEM), {"control": 0, "bulk": 1}
     search.tell(winner, {"control": 50})
 
-    policy = search.policy(winner, placement_matters=True)
+    policy = search.policy(winner, beaten_us=beaten_us)
 
     assert covers(policy, PROBLEM, winner)
-    assert not any(covers(policy, PROBLEM, {"control": cpu, "bulk": 1}) for cpu in (1, 2, 3))
-    assert "a guess" in policy.evidence
+    assert not any(covers(policy, PROBLEM, {"control": cpu, "bulk": cpu}) for cpu in range(4))
+    assert search.policy(winner).inferred > 2 * policy.inferred
+
+
+@pytest.mark.parametrize("background", [1, 9])
+@pytest.mark.parametrize(("latency_us", "infers"), [(99.9, False), (80, True)])
+def test_nothing_is_inferred_from_a_winner_that_may_have_passed_by_luck(background, latency_us, infers):
+    given = problem(6, 1, background)
+    search, winner = Search(given), {task.name: 2 for task in given.tasks} | {"c0": 1}
+    search.tell(dict.fromkeys(winner, 0), {"c0": 200})
+    search.tell(winner, {"c0": latency_us})
+
+    policy = search.policy(winner)
+
+    assert covers(policy, given, winner | {"b0": 3}) == infers
+    assert ("Nothing is inferred" not in policy.evidence) == infers
+    assert policy.precision >= 0.75
+    assert policy.sentence.count(" and ") <= 2
 
 
 @pytest.mark.parametrize(
