@@ -1,1 +1,1 @@
-"""One HTML page on a policy. The modules work out what each figure shows, and `templates/` draws it."""
+"""A policy's page and a plan's chart. The modules work out each figure, and `templates/` draws it."""

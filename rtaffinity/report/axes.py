@@ -46,5 +46,13 @@ class LinearAxis:
         margin = 0.03 * (max(present) - min(present)) or 1.0
         return cls(min(present) - margin, max(present) + margin)
 
-    def at(self, value: float) -> float:
-        return round(100 * (min(max(value, self.low), self.high) - self.low) / (self.high - self.low), 2)
+    def at(self, value: float, length: float = 100) -> float:
+        share = (min(max(value, self.low), self.high) - self.low) / (self.high - self.low)
+        return round(length * share, 2)
+
+    def ticks(self) -> list[float]:
+        """Up to eleven round values."""
+        span = self.high - self.low
+        decade = max(10.0 ** math.floor(math.log10(span) - 1), 1e-300)
+        step = next(decade * factor for factor in (1, 2, 5, 10, 20) if decade * factor * 10 >= span)
+        return [step * at for at in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]

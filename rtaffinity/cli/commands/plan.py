@@ -42,7 +42,7 @@ def command(file: Path, method: str, svg: Path | None, seed: int, as_json: bool)
     import numpy as np
 
     from rtaffinity.chains.bounds import lower_bound
-    from rtaffinity.chains.gantt import figure, svg_chart, text_chart
+    from rtaffinity.chains.gantt import figure, text_chart
     from rtaffinity.chains.methods import METHODS
     from rtaffinity.chains.reading import read_graph
 
@@ -55,6 +55,8 @@ def command(file: Path, method: str, svg: Path | None, seed: int, as_json: bool)
     # The two sum the same costs in different orders, so rounding can leave the bound a hair above.
     bound = min(lower_bound(graph), schedule.makespan)
     if svg:
+        from rtaffinity.report.gantt import svg_chart
+
         svg.write_bytes(svg_chart(graph, schedule, bound))
 
     slots = [
