@@ -18,9 +18,11 @@ from rtaffinity.node.problem import needed_width
 from rtaffinity.node.release import release
 from rtaffinity.phases.tracker import Tracker
 from rtaffinity.placement import DriftKind
+from rtaffinity.prolog import read_knowledge
 from rtaffinity.store import FILE_NAME, Store
 from rtaffinity.tuning.plant import Decision, Interrupted, LoadSample, Tick
 from rtaffinityd.given import GivenPolicy
+from rtaffinityd.recall import by_its_rule, solves_but_for_interrupts
 from rtaffinityd.stand_in import StandIn
 
 SQUEEZED_FOR_S = 5.0
@@ -44,7 +46,7 @@ def _covered(method: Callable[Concatenate[Any, _P], _T]) -> Callable[Concatenate
 class RealSite(Node):
     apply, hold, reapply = _covered(Node.apply), _covered(Node.hold), _covered(Node.reapply)
     scenario, own_pins = _covered(Node.scenario), _covered(Node.own_pins)
-    is_in_force, _look_for_rivals = _covered(Node.is_in_force), _covered(Node._look_for_rivals)
+    is_in_force, look_for_rivals = _covered(Node.is_in_force), _covered(Node.look_for_rivals)
 
     def __init__(self, config: Config, ground: Ground, stand_in: StandIn) -> None:
         super().__init__(config, ground)
@@ -122,11 +124,12 @@ class RealSite(Node):
     @_covered
     def recall(self, scenario: Scenario) -> Experience | None:
         try:
-            nearest = self._store.nearest(scenario, _CANDIDATES)
+            nearest = [near.experience for near in self._store.nearest(scenario, _CANDIDATES)]
+            solved = next((known for known in nearest if known.solves(scenario)), None)
+            return solved or self._follow_interrupts(nearest, scenario)
         except Error as error:
             self.warn_once([str(error)])
             return None
-        return next((near.experience for near in nearest if near.experience.solves(scenario)), None)
 
     @property
     def has_given_policy(self) -> bool:
@@ -155,6 +158,14 @@ class RealSite(Node):
 
     def rest(self) -> None:
         self.sources.rest()
+
+    def _follow_interrupts(self, nearest: list[Experience], scenario: Scenario) -> Experience | None:
+        """They may land elsewhere with each boot. Mode tune then searches, but enforce has only the rule."""
+        known = next((known for known in nearest if solves_but_for_interrupts(known, scenario)), None)
+        if not known or self.config.mode is not Mode.ENFORCE:
+            return None
+        path = self.config.knowledge
+        return by_its_rule(known, scenario, read_knowledge(path, scenario.problem) if path else ())
 
     def _hold_again(self, stored: Held) -> None:
         here = self.view.host.fingerprint.to_dict()

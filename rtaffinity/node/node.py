@@ -144,7 +144,7 @@ class Node:
         self.warn_once(self.view.remarks())
         self._step_aside()
         if self._is_trying or tick.upsets or self._rivals.is_due(tick.now_s):
-            return replace(tick, upsets=[*tick.upsets, *self._look_for_rivals(tick.now_s)])
+            return replace(tick, upsets=[*tick.upsets, *self.look_for_rivals(tick.now_s)])
         return tick
 
     def reapply(self) -> None:
@@ -250,7 +250,7 @@ class Node:
         crowded = crowded.union(*(placed.get(name, ()) for name in self._real_time))
         self._aside.avoid((members[name] for name in self._critical), crowded, children)
 
-    def _look_for_rivals(self, now_s: float) -> list[Upset]:
+    def look_for_rivals(self, now_s: float) -> list[Upset]:
         upsets, returned = self._rivals.look(now_s)
         if returned and self.config.mode is not Mode.OBSERVE:
             self.note(Decision("reapply", f"the CPUs of {', '.join(sorted(returned))} are online again"))

@@ -1,0 +1,52 @@
+from dataclasses import replace
+
+import pytest
+from rtaffinityd.recall import by_its_rule, solves_but_for_interrupts
+
+from rtaffinity import paths
+from rtaffinity.model.experience import Experience, Scenario
+from rtaffinity.model.problem import Cpu, Interrupts, Problem, Role, Task
+from rtaffinity.policy import Policy
+from rtaffinity.store import FILE_NAME, Store
+from tests.daemon.stored import reboot, store
+
+VARIABLES = {"Control": "control", "Bulk": "bulk"}
+RULE = Policy(("assign(Control, Bulk) :- off_intr_lp(Control), diff_lps(Control, Bulk).",), "", VARIABLES)
+
+
+def scenario(interrupted, deadline_us=100.0):
+    cpus = frozenset({interrupted})
+    tasks = (Task("control", Role.CRITICAL, deadline_us, interrupts=cpus), Task("bulk"))
+    return Scenario(Problem(tuple(map(Cpu, range(3))), Interrupts(cpus, cpus), tasks), {}, {})
+
+
+def test_a_rule_moves_a_task_away_from_an_interrupt_that_has_come_to_it():
+    known = Experience(scenario(0), policy=RULE, assignment={"control": 1, "bulk": 0}, met=True)
+
+    assert not known.solves(scenario(1))
+    assert solves_but_for_interrupts(known, scenario(1))
+    assert not solves_but_for_interrupts(known, scenario(1, deadline_us=50.0))
+    assert by_its_rule(known, scenario(1), ()).assignment == {"control": 2, "bulk": 0}
+
+
+@pytest.mark.parametrize(("mode", "event"), [("enforce", "switch"), ("tune", "search")])
+def test_after_a_reboot_that_moved_the_interrupts_enforce_goes_by_the_rule(scene, daemon, cli, mode, event):
+    bad, good = scene.cpus
+    scene.start("control", cpus=[bad])
+    scene.configure({"control": {"deadline": "200us"}}, mode=mode, trials={"window": "1s"})
+    assert cli("tune", "--config", scene.config).returncode == 0
+    (database := paths.state_dir() / FILE_NAME).rename(first := scene.folder / "first.db")
+    known = Store(first, pytest.fail).latest()
+    problem = known.scenario.problem
+    elsewhere = Interrupts(problem.interrupts.critical ^ {good}, problem.interrupts.background)
+    then = replace(known.scenario, problem=replace(problem, interrupts=elsewhere))
+    rule = Policy((f"assign(Control) :- Control \\= {bad}.",), "", {"Control": "control"})
+    Store(database, pytest.fail).save(replace(known, scenario=then, policy=rule, id=None))
+    reboot()
+    store(control=bad)
+    scene.control("control", cpus=[good])
+
+    daemon.start().wait_for(event)
+
+    daemon.wait_until(lambda status: status["assignment"] == {"control": good})
+    assert scene.mask("control") == [good]
