@@ -26,13 +26,8 @@ _JSON_START = re.compile(r"^[ \t]*\{", re.MULTILINE)
 _Buckets = Iterator[tuple[float, int]]
 
 
-def parse_result(text: str) -> Batch:
-    """Raises ValueError with the cause. All threads or CPUs of a result are pooled."""
-    return next(filter(None, parse_in_steps(text)))
-
-
 def parse_in_steps(text: str) -> Iterator[Batch | None]:
-    """None after each short piece of work, and at last the result."""
+    """None after each short piece of work, and at last all threads or CPUs, pooled. Raises ValueError."""
     if "{" in text and (start := _JSON_START.search(text)):
         return _from_buckets(_cyclictest_json(text[start.start() :]))
     if "Index" in text and (start := _RTLA_HEADER.search(text)):

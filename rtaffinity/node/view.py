@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from itertools import islice
 
-from rtaffinity.config.values import Config
+from rtaffinity.config.values import Config, Source
 from rtaffinity.cpulist import format_cpu_list
 from rtaffinity.errors import InputError
 from rtaffinity.host.watcher import HostWatcher
+from rtaffinity.latency.trace.tracer import why_too_many
 from rtaffinity.model.members import Members
 from rtaffinity.node.wiring import wire
 from rtaffinity.tasks import Follower
@@ -64,6 +65,8 @@ class View:
             if not members and not members.left_alone and not self._matches_immovable(task.match.irq):
                 remedy = "start it or correct its `match`; `rtaffinity check` shows what each task matches"
                 faults.append(InputError(f"{task.place}: task {task.name} matches nothing", remedy))
+            if task.latency in (Source.RESPONSE, Source.WAKEUP) and (why := why_too_many(members)):
+                faults.append(InputError(f"{task.place}: task {task.name} cannot be measured: {why}"))
         return faults
 
     def remarks(self) -> list[str]:

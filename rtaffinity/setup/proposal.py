@@ -18,7 +18,10 @@ MAX_PROGRAMS = 24
 MAX_LOOPS = 6  # Of one program. More are a pool of workers.
 BUSY_CPUS = 0.05
 SLOWEST_LOOP_HZ = 5
-_ROUND_PERIODS_US = [step * 10**power for power in range(1, 6) for step in (1, 1.25, 2, 2.5, 4, 5, 8)]
+_ROUND_PERIODS_US = sorted(
+    [step * 10**power for power in range(1, 6) for step in (1, 1.25, 2, 2.5, 4, 5, 8)]
+    + [2**power / 0.048 for power in range(4, 11)]  # Audio: 16 to 1,024 frames at 48 kHz.
+)
 _HOUSEKEEPERS = ("rtkit-daemon", "multipathd", "watchdog", "pipewire", "wireplumber", "pulseaudio", "chronyd")
 _ADVICE = {
     "ros2_control_node": "The controller manager's update loop. Its period is 1 / update_rate.",

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from tests.placement.subjects import Subject
 from tests.scene import eventually
 
 DEADLINE = {"deadline": "200us"}
@@ -182,3 +183,14 @@ def test_missing_privileges_are_named(scene):
     done = subprocess.run(command, capture_output=True, text=True)
 
     assert (done.returncode, "needs root" in done.stderr, "sudo" in done.stderr) == (1, True, True)
+
+
+def test_more_threads_than_can_be_traced_are_refused_before_any_window(cli, scene, request):
+    request.addfinalizer((crowd := Subject()).stop)
+    crowd.ask("threads", 1024)
+    scene.configure({"crowd": {"match": {"pid": crowd.pid}, "role": "critical", "latency": "response"}})
+
+    done = cli("tune", "--config", scene.config)
+
+    assert done.returncode == 2
+    assert "task crowd cannot be measured: it has over 1024 threads" in done.stderr

@@ -4,10 +4,10 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from rtaffinity.config.values import Command, Mode, SystemTest, Trials
-from rtaffinity.latency.formats import parse_result
 from rtaffinity.tuning.plant import Cause, Upset
 from rtaffinity.tuning.result import Outcome
 from tests.daemon.simulated import SimulatedSite
+from tests.latency.results import parse_result
 from tests.tuning.simulated import BAD, GOOD, Advisor, Behaviour, SimulatedPlant
 
 

@@ -6,11 +6,11 @@ from contextlib import suppress
 
 from rtaffinityd.operators.varlink import Call, Refusal
 
-from rtaffinity.latency.formats import parse_result
 from rtaffinity.latency.reported import MAX_LATENCY_US, parse_datagram
 from rtaffinity.model.goal import Goal
 from rtaffinity.model.tally import Tally
 from tests.fuzz.mutation import capped, damaged, damaged_json, fuzz
+from tests.latency.results import parse_result
 
 CALL = {"method": "io.rtaffinity.control.Pause", "parameters": {"reason": "arm", "limit": 3}, "more": True}
 PLAIN = "# A remark\n12\n1.5 ms\n300ns\ninf\n"

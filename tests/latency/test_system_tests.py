@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rtaffinity.config.values import Command, SystemTest
-from rtaffinity.latency.formats import parse_result
 from tests.latency.bench import task
+from tests.latency.results import parse_result
 from tests.latency.test_process import eventually, gone, written_pid
 
 CYCLICTEST = """\

@@ -157,7 +157,7 @@ def test_any_name_stays_text(tmp_path_factory, name):
 
 
 @pytest.mark.parametrize(
-    ("hz", "period_us"), [(1001, 1000), (930, 1000), (333, 3000), (8000, 125), (1, None)]
+    ("hz", "period_us"), [(1001, 1000), (930, 1000), (333, 3000), (750, 64 / 0.048), (8000, 125), (1, None)]
 )
 def test_a_period_is_rounded_to_what_people_choose(hz, period_us):
     assert _period_us([SurveyedThread(None, frozenset(), 0, hz, None)]) == period_us

@@ -29,7 +29,7 @@ class _Task:
         self.members: Members | None = None
         self.wanted: frozenset[Thread] = frozenset()
         self.traced: frozenset[Thread] = frozenset()
-        self.too_many = False
+        self.too_many: str | None = None
         self.sampled = now
         self._unheard: dict[Thread, tuple[int, int | None]] = {}
         self.spinning: set[Thread] = set()
@@ -64,7 +64,7 @@ class _Task:
 
     def failure(self, now: int) -> str | None:
         if self.too_many:
-            return f"it has over {MAX_THREADS} threads to trace; narrow its match by `thread` or `policy`"
+            return self.too_many
         for thread in self.spinning:
             return (
                 f"thread {thread.tid} ({thread.name}) never sleeps, so it shows no period and no cycle; "
@@ -97,9 +97,8 @@ class Tracer:
             # Not `==`: that overlooks a thread's change of policy.
             if (latest := members.get(name)) is not task.members:
                 task.members = latest
-                wanted = _worth_tracing(latest) if latest else frozenset()
-                task.too_many = len(wanted) > MAX_THREADS
-                task.wanted = frozenset() if task.too_many else wanted
+                task.too_many = why_too_many(latest) if latest else None
+                task.wanted = _worth_tracing(latest) if latest and not task.too_many else frozenset()
                 self._changed |= task.wanted != task.traced
         if self._changed:
             self._retarget(time.monotonic_ns())
@@ -156,6 +155,13 @@ class Tracer:
         for task in tasks:
             task.trace(frozenset(thread for thread in task.wanted if recorder.covers(thread.tid)), now)
         self._changed = tids != self._chosen
+
+
+def why_too_many(members: Members) -> str | None:
+    could_be = len(members.threads) + len(members.left_alone) > MAX_THREADS
+    if could_be and len(_worth_tracing(members)) > MAX_THREADS:
+        return f"it has over {MAX_THREADS} threads to trace; narrow its match by `thread` or `policy`"
+    return None
 
 
 def _worth_tracing(members: Members) -> frozenset[Thread]:
