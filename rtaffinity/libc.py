@@ -2,12 +2,14 @@
 
 import ctypes
 import os
+import signal
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-CLONE_NEWNET = 0x40000000
+CLONE_NEWNS, CLONE_NEWNET = 0x2_0000, 0x4000_0000
 
+_PR_SET_PDEATHSIG = 1
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _T = TypeVar("_T")
 
@@ -19,6 +21,12 @@ def call(function: str, *arguments: int | bytes | None) -> int:
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
+
+
+def die_with(parent_pid: int) -> None:
+    call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent_pid:
+        raise ProcessLookupError(f"process {parent_pid} has ended already")
 
 
 def in_new_namespace(kind: int, act: Callable[[], _T]) -> _T:

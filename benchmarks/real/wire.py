@@ -7,17 +7,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rtaffinity.libc import CLONE_NEWNET, call
+from rtaffinity.libc import CLONE_NEWNET, CLONE_NEWNS, call
 
 INTERFACE, NODE_ADDRESS, _HOSTS_ADDRESS = "bench0", "192.0.2.2", "192.0.2.1"
 INTERRUPTED_CPU = min(os.sched_getaffinity(0))
-_CLONE_NEWNS = 0x2_0000
 
 
 @contextmanager
 def wired() -> Iterator[list[str]]:
     """Gives the words to put before a command so that it runs on the other hosts."""
-    call("unshare", CLONE_NEWNET | _CLONE_NEWNS)
+    call("unshare", CLONE_NEWNET | CLONE_NEWNS)
     _run("mount --make-rprivate /")
     # Only the links are taken from a new sysfs, as mounting it over /sys would hide cgroups and tracing.
     with tempfile.TemporaryDirectory() as sysfs:

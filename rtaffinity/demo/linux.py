@@ -1,28 +1,17 @@
 """What the demo asks of Linux for its own processes."""
 
-import os
-import signal
+from rtaffinity.libc import CLONE_NEWNS, call
 
-from rtaffinity.libc import call
-
-_CLONE_NEWNS = 0x2_0000
 _MS_REC_PRIVATE = 0x4000 | 0x4_0000
-_PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 def mount_own_sysfs() -> None:
     """Make /sys show this process's network namespace, to it and its children alone."""
-    call("unshare", _CLONE_NEWNS)
+    call("unshare", CLONE_NEWNS)
     call("mount", None, b"/", None, _MS_REC_PRIVATE, None)
     call("mount", b"sysfs", b"/sys", b"sysfs", 0, None)
-
-
-def die_with(parent_pid: int) -> None:
-    call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent_pid:
-        raise ProcessLookupError(f"process {parent_pid} has ended already")
 
 
 def adopt_orphans() -> None:

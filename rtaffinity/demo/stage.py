@@ -23,6 +23,7 @@ from pyroute2 import NetlinkError
 from rtaffinity.demo import actors, linux, network
 from rtaffinity.demo.workload import Cast, Script
 from rtaffinity.latency.sources import SOCKET_NAME
+from rtaffinity.libc import die_with
 from rtaffinity.output import reporting_errors
 from rtaffinity.placement import Placer
 
@@ -96,7 +97,7 @@ def _fork(name: str, loop: Callable[[], NoReturn]) -> int:
     if child := os.fork():
         return child
     try:
-        linux.die_with(parent)
+        die_with(parent)
         linux.set_process_name(name)
         loop()
     except (ConnectionError, ProcessLookupError):

@@ -41,7 +41,6 @@ def tune(node: Node, progress: Progress, on_tick: Callable[[], None], improve: b
     idle_problem(node.view, node.ground.placer)
     if breach := node.held and find_breach(node.held, node.view, node.present()):
         node.note(Decision("search", breach))
-    node.ground.placer.take_as_running()  # No trial comes before the baseline.
     with _deferring_signals() as caught, guarding(node.ground.run_dir), node:
         return _drive(node, persist(node, job, progress, improve, bool(breach)), on_tick, caught)
 

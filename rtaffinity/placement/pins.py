@@ -4,7 +4,6 @@ The kernel refuses a pin that lies wholly outside a thread's cpuset, and many a 
 cpuset also holds the CPUs that its task may ask for, and masks narrow it to the placement.
 """
 
-import os
 from collections.abc import Callable, Iterable
 
 from rtaffinity.placement.kernel import Mask, get_mask, now_ticks, possible_cpus, runs
@@ -25,20 +24,11 @@ def started_by_ticks(record: Record) -> int:
 
 
 def cpus_wanted_by(process: ProcessEntry) -> Mask:
-    """Its pin. If it pins or prioritises its threads one by one, the next may be pinned anywhere."""
+    """Its pin. If it pins its threads one by one, the next may be pinned anywhere."""
     originals = {thread.original for thread in process.threads.values()}
     # With isolcpus every service starts with PID 1's narrowed mask, which is no pin of its own.
     pins = {cpus if pinned and cpus != get_mask(1) else frozenset() for cpus, pinned in originals}
-    if len(pins) > 1 or len({*map(_priority, process.threads)} - {None}) > 1:
-        return possible_cpus()
-    return frozenset().union(*pins)
-
-
-def _priority(tid: int) -> int | None:
-    try:
-        return os.sched_getparam(tid).sched_priority
-    except ProcessLookupError:
-        return None
+    return possible_cpus() if len(pins) > 1 else frozenset().union(*pins)
 
 
 class Infants:

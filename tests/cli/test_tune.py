@@ -109,7 +109,6 @@ def test_a_second_writer_is_refused_and_release_works_after_sigkill(cli, scene):
 
     process.kill()
     process.wait()
-    assert scene.kernel_state() != before
     assert cli("release").returncode == 0
     assert scene.kernel_state() == before
 

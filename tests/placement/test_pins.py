@@ -68,9 +68,9 @@ def test_a_second_process_starts_outside_a_closed_cpuset(spawn, run_dir, startup
         until(lambda: placer.follow(members) == [] and cpuset(second.pid) == cpuset(first.pid))
 
 
-def test_a_program_with_a_real_time_thread_may_pin_the_next_at_any_time(spawn, placer):
+def test_a_program_with_a_pinned_thread_may_pin_the_next_at_any_time(spawn, placer):
     subject = spawn()
-    subject.ask("fifo", "by", subject.ask("thread"))
+    os.sched_setaffinity(subject.ask("thread"), {1})
     placer.apply({"a": on(1)}, {"a": subject.whole()})
 
     os.sched_setaffinity(late := subject.ask("thread"), {0})
