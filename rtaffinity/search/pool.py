@@ -38,7 +38,7 @@ class Pool:
         rows = np.array(list(new.values()))
         forecast = self._surrogate.forecast(rows)
         if self._forecast:
-            rows, forecast = np.vstack([self.rows, rows]), Forecast.join([self._forecast, forecast])
+            rows, forecast = np.vstack([self.rows, rows]), self._forecast + forecast
         hopes = (forecast.mean - OPTIMISM * forecast.deviation).max(axis=1)
         limits, weights = self._goals(hopes.min(axis=1))
         ranked = np.argsort(-(weights @ forecast.chance_within(limits[:, None, None])), kind="stable")

@@ -43,11 +43,8 @@ class Forecast:
     mean: Floats
     deviation: Floats
 
-    @staticmethod
-    def join(parts: Sequence["Forecast"]) -> "Forecast":
-        return Forecast(
-            np.dstack([part.mean for part in parts]), np.dstack([part.deviation for part in parts])
-        )
+    def __add__(self, other: "Forecast") -> "Forecast":
+        return Forecast(np.dstack([self.mean, other.mean]), np.dstack([self.deviation, other.deviation]))
 
     def __getitem__(self, rows: NDArray[np.intp]) -> "Forecast":
         return Forecast(self.mean.take(rows, axis=2), self.deviation.take(rows, axis=2))
@@ -121,14 +118,6 @@ class Surrogate:
 
     def forecast(self, rows: Rows) -> Forecast:
         """The model's own. The other methods let a row's measurement overrule it."""
-        return Forecast.join([self._forecast(part) for part in self._batches(rows)])
-
-    def _batches(self, rows: Rows) -> list[Rows]:
-        return np.array_split(
-            rows, min(max(len(rows), 1), 1 + len(rows) * self.timed_tasks // _VIEWS_AT_ONCE)
-        )
-
-    def _forecast(self, rows: Rows) -> Forecast:
         views = self._viewer.views(rows, self.evidence.tasks)
         known = self._known(views)
         mean = np.log(self.explanations.latency(views.exposures)) + self._misfit @ known + self._offset
@@ -189,6 +178,7 @@ class Surrogate:
         return {name: Estimate.of(samples_us[:, at]) for at, name in enumerate(names) if measured[at]}
 
     def _forecasts(self, rows: Rows) -> Iterator[Forecast]:
-        for part in self._batches(rows):
-            forecast = self._forecast(part)
+        views = len(rows) * self.timed_tasks
+        for part in np.array_split(rows, 1 + views // _VIEWS_AT_ONCE):
+            forecast = self.forecast(part)
             yield Forecast(*self._measured.correct(part, forecast.mean, forecast.deviation))
