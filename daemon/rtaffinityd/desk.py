@@ -9,7 +9,7 @@ from rtaffinity.config import load_config
 from rtaffinity.config.values import Config, Mode
 from rtaffinity.errors import Error
 from rtaffinity.node.node import Ground
-from rtaffinity.node.release import RELEASED, release
+from rtaffinity.node.release import RELEASED
 from rtaffinity.placement import Released
 from rtaffinity.tuning.job import Job
 from rtaffinity.tuning.plant import Decision, Tick
@@ -94,9 +94,7 @@ class Desk:
 
     def release(self) -> Released:
         self.pause(RELEASED)
-        with self._stand_in.covering():
-            released = release(self._ground.placer, self._ground.memory)
-        self.site.moved()
+        released = self.site.release()
         self._ground.note(Decision("release", str(released)))
         return released
 

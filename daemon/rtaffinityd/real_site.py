@@ -3,13 +3,14 @@
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from rtaffinity.config.values import Config, Mode
 from rtaffinity.errors import Error
 from rtaffinity.load import Load, Usage, demand
 from rtaffinity.model.constraints import MAX_FILL
 from rtaffinity.model.experience import Experience, Scenario
+from rtaffinity.model.problem import Placement
 from rtaffinity.node.advisor import ChildAdvisor
 from rtaffinity.node.breach import find_breach
 from rtaffinity.node.memory import Held, Miss
@@ -17,7 +18,7 @@ from rtaffinity.node.node import Ground, Node
 from rtaffinity.node.problem import needed_width
 from rtaffinity.node.release import release
 from rtaffinity.phases.tracker import Tracker
-from rtaffinity.placement import DriftKind
+from rtaffinity.placement import DriftKind, Released
 from rtaffinity.prolog import read_knowledge
 from rtaffinity.store import FILE_NAME, Store
 from rtaffinity.tuning.plant import Decision, Interrupted, LoadSample, Tick
@@ -51,7 +52,7 @@ class RealSite(Node):
     def __init__(self, config: Config, ground: Ground, stand_in: StandIn) -> None:
         super().__init__(config, ground)
         self.stand_in = stand_in
-        self.placed = ground.placer.in_force or {}
+        self.placed: Placement = {}
         """The placement in force, as of the last finished move."""
         self.searches = 0
         self._store = Store(ground.state_dir / FILE_NAME, self._warn)
@@ -59,6 +60,10 @@ class RealSite(Node):
         self._squeezed_s: dict[str, float] = {}
         self._judged: tuple[Held | None, object, str | None] = None, None, None
         self._started_s = time.monotonic()
+
+    def __enter__(self) -> Self:
+        self.placed = self.ground.placer.in_force or {}  # Only now has the site before it undone its trial.
+        return super().__enter__()
 
     def restore(self) -> None:
         """After a reboot, hold again what was accepted. That is no change, so no gate applies."""
@@ -152,6 +157,14 @@ class RealSite(Node):
         except Error as error:  # The placer goes on trying with each tick.
             self.note(Decision("error", f"undoing a trial: {error}"))
 
+    @_covered
+    def release(self, keep_import: bool = False) -> Released:
+        self._aside.widen()
+        try:
+            return release(self.ground.placer, self.ground.memory, keep_import)
+        finally:  # One that fails has given back all that it could.
+            self.moved()
+
     def moved(self) -> None:
         self.placed = self.ground.placer.in_force or {}
         super().moved()
@@ -161,7 +174,8 @@ class RealSite(Node):
 
     def _follow_interrupts(self, nearest: list[Experience], scenario: Scenario) -> Experience | None:
         """They may land elsewhere with each boot. Mode tune then searches, but enforce has only the rule."""
-        known = next((known for known in nearest if solves_but_for_interrupts(known, scenario)), None)
+        ruled = (known for known in nearest if known.policy and solves_but_for_interrupts(known, scenario))
+        known = next(ruled, None)
         if not known or self.config.mode is not Mode.ENFORCE:
             return None
         path = self.config.knowledge
@@ -202,8 +216,7 @@ class RealSite(Node):
             if kept.placement:
                 self.hold(kept)
             else:
-                release(self.ground.placer, self.ground.memory, keep_import=True)
-                self.moved()
+                self.release(keep_import=True)
             self.note(Decision("release", f"the configuration no longer names {unnamed}: given back"))
         except (Error, Interrupted) as error:
             self._warn(f"the configuration no longer names {unnamed}, but it is not given back: {error}")

@@ -155,6 +155,7 @@ class Remedies:
         is_in_force = site.held and site.held.placement == held.placement
         if is_in_force or not scenario.problem.allows(known.assignment):
             return False
+        what = "placement" if known.solves(scenario) else "rule"  # Else the interrupts have moved since.
         self._activity.current = State.CHECKING, f"{need.reason}; trying what held under this load before"
         try:
             if doubt := (yield from rig.glance(scenario.problem, known.assignment)):
@@ -168,7 +169,7 @@ class Remedies:
             self._activity.current = None
             site.revert()
         self._misses.forget_under(scenario.load)
-        reason = f"{need.reason}; this placement held under this load before"
+        reason = f"{need.reason}; this {what} held under this load before"
         site.note(Decision("switch", reason, {"assignment": held.assignment, "load": scenario.load}))
         return True
 

@@ -58,7 +58,7 @@ class Service:
             operators = OperatorServer(desk, history, self._selector, run_dir, inherited, self._reload)
             self._operators = stack.enter_context(closing(operators))
             stack.callback(self._stand_in.close)
-            self._stand_in.start(self._selector.fileno(), self._serve_meanwhile)
+            self._stand_in.start(self._selector.fileno(), self._serve_meanwhile, history.note)
             history.note(Decision("start", f"mode {config.mode}, tasks: {len(config.tasks)}"))
             self._notifier.ready()
             self._loop()

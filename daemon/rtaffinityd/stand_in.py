@@ -2,7 +2,7 @@
 
 The two never work on the daemon's state at once. The loop holds `lock` at all times, except in blocks
 that it marks as `covering`. Those change nothing that an answer walks through, and they include every
-move and undo. The stand-in only reads: a call that changes something waits for the loop.
+trial and undo. The stand-in only reads: a call that changes something waits for the loop.
 """
 
 import select
@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from threading import RLock, Thread
+
+from rtaffinity.tuning.plant import Decision
 
 LONGEST_SILENCE_S = 0.5
 # A reply gives up the interpreter at each system call, and by default waits 5 ms to get it back.
@@ -24,10 +26,10 @@ class StandIn:
         self._is_covering = self._is_closed = False
         self.lock.acquire()
 
-    def start(self, descriptor: int, serve: Callable[[], None]) -> None:
+    def start(self, descriptor: int, serve: Callable[[], None], note: Callable[[Decision], None]) -> None:
         """In covered blocks, `serve` is called when the descriptor is readable, and now and then."""
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
-        Thread(target=self._run, args=(descriptor, serve), name="stand-in", daemon=True).start()
+        Thread(target=self._run, args=(descriptor, serve, note), name="stand-in", daemon=True).start()
 
     def close(self) -> None:
         self._is_closed = True
@@ -45,7 +47,7 @@ class StandIn:
             self.lock.acquire()
             self._is_covering = False
 
-    def _run(self, descriptor: int, serve: Callable[[], None]) -> None:
+    def _run(self, descriptor: int, serve: Callable[[], None], note: Callable[[Decision], None]) -> None:
         while True:
             with suppress(OSError):  # The descriptor is closed right after us.
                 select.select([descriptor], [], [], LONGEST_SILENCE_S)
@@ -53,5 +55,8 @@ class StandIn:
             with self.lock:
                 if self._is_closed:
                     return
-                serve()
+                try:
+                    serve()
+                except Exception as error:  # Nothing would start this thread again.
+                    note(Decision("error", f"a client got no answer: {error!r}"))
             time.sleep(time.thread_time() - started_s)  # A flood of calls leaves an undo half of the time.

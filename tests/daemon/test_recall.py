@@ -46,7 +46,8 @@ def test_after_a_reboot_that_moved_the_interrupts_enforce_goes_by_the_rule(scene
     store(control=bad)
     scene.control("control", cpus=[good])
 
-    daemon.start().wait_for(event)
+    reason = daemon.start().wait_for(event)["reason"]
 
     daemon.wait_until(lambda status: status["assignment"] == {"control": good})
     assert scene.mask("control") == [good]
+    assert reason.endswith("this rule held under this load before") == (mode == "enforce")

@@ -20,3 +20,15 @@ def test_a_reload_fails_unless_all_of_the_file_is_in_force(scene, daemon, cli):
 
     scene.configure({}, mode="enforce")
     assert cli("reload").returncode == 0 and daemon.status()["mode"] == "enforce"
+
+
+def test_status_does_not_show_the_trial_that_a_reload_has_undone(scene, daemon):
+    scene.start("control", cpus=scene.cpus[1:])
+    tasks, original = {"control": {"deadline": "200us"}}, scene.mask("control")
+    scene.configure(tasks, mode="tune", trials={"window": "3min"})
+    daemon.start().wait_until(lambda status: status["trying"] == {"control": scene.cpus[1]})
+
+    scene.configure(tasks, mode="enforce")
+    daemon.reload()
+
+    assert daemon.status()["tasks"]["control"]["cpus"] == scene.mask("control") == original

@@ -4,9 +4,14 @@ import json
 import os
 import select
 import socket
+from contextlib import closing
 from pathlib import Path
 
-from rtaffinity import control
+from rtaffinityd.stand_in import StandIn
+
+from rtaffinity import control, paths
+from rtaffinity.tuning.plant import Decision
+from tests.daemon.stored import store
 from tests.daemon.test_operators_socket import connect, request
 from tests.scene import eventually
 
@@ -36,3 +41,36 @@ def test_questions_are_answered_during_a_move_and_orders_wait_for_its_end(scene,
     assert (paused["state"], status["state"], status["trying"]) == ("paused", "paused", None)
     assert scene.kernel_state() == original
     assert any(reply.get("decision", {}).get("event") == "pause" for reply in watch)
+
+
+def test_status_shows_what_a_release_gave_back_although_it_failed(scene, daemon, cli):
+    scene.start("control", cpus=scene.cpus)
+    original = scene.mask("control")
+    scene.configure({"control": {"deadline": "200us"}}, mode="enforce")
+    store(control=scene.cpus[1])
+    daemon.start().wait_for("restore")
+    (obstacle := paths.run_dir() / "undo.new").mkdir()
+
+    refusal = cli("release").stderr
+    status = daemon.status()
+    obstacle.rmdir()
+
+    assert "cannot write the undo record" in refusal
+    assert status["tasks"]["control"]["cpus"] == scene.mask("control") == original
+
+
+def test_a_fault_in_an_answer_is_reported_and_does_not_end_the_stand_in():
+    faults, turns, stand_in = [], [], StandIn()
+    reader, writer = socket.socketpair()
+
+    def serve():
+        turns.append(None)
+        raise KeyError(len(turns))
+
+    with reader, writer, closing(stand_in):
+        writer.send(b"?")
+        stand_in.start(reader.fileno(), serve, faults.append)
+        with stand_in.covering():
+            eventually(lambda: len(faults) > 1, within_s=20)
+
+    assert faults[0] == Decision("error", "a client got no answer: KeyError(1)")
