@@ -35,6 +35,9 @@ class Job:
     def has_deadline(self) -> bool:
         return any(goal.limit_us for goal in self.goals.values())
 
+    def chain_of(self, task: str) -> frozenset[str]:
+        return next((chain for chain in self.chains if task in chain), frozenset({task}))
+
     def among(self, present: frozenset[str]) -> "Job":
         goals = {name: goal for name, goal in self.goals.items() if name in present}
         return replace(self, goals=goals, background=self.background & present)

@@ -107,7 +107,8 @@ class _Search:
         outcome = Outcome.MET if self._job.has_deadline else Outcome.BEST
         while assignment := (yield from self._next()):
             bar = CONTENDER * min(map(self._score, [self._baseline, *self._progress.measurements]))
-            bars_us = {name: bar * scale_us for name, scale_us in self._scales_us.items()}
+            # One link may grow while its chain shrinks, so it is held only to the bar of the whole.
+            bars_us = {name: bar * self._chain_scale_us(name) for name in self._scales_us}
             screening = replace(self._plan, share=SCREEN, bars_us=bars_us, is_eager=False)
             yield from self._measure(assignment, screening)
         challenger = yield from self._choose_challenger()
@@ -222,6 +223,9 @@ class _Search:
 
     def _score(self, measurement: Measurement) -> float:
         return measurement.score(self._scales_us, self._job.chains)
+
+    def _chain_scale_us(self, task: str) -> float:
+        return sum(self._scales_us.get(name, 0.0) for name in self._job.chain_of(task))
 
     def _beats(self, one: Measurement, other: Measurement) -> bool:
         return self._score(one) < CLEAR_GAIN * self._score(other)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from rtaffinity.model.tally import Tally
 from rtaffinity.tuning.job import Job
 from rtaffinity.tuning.measurement import Measurement
 from rtaffinity.tuning.window import Ending
+from tests.tuning.simulated import GOOD, SimulatedPlant
 
 TASKS = """tasks:
   c: {match: {name: c}, role: critical, after: [b, d]}
@@ -42,3 +45,29 @@ def test_with_no_deadline_a_chain_is_judged_by_the_sum_of_its_tails(tmp_path, al
 
 def test_with_a_deadline_each_task_is_judged_alone(tmp_path):
     assert job_of(tmp_path, "deadline: 1ms").chains == frozenset()
+
+
+class ChainPlant(SimulatedPlant):
+    """`control` wakes `bulk`. Apart, the first is a little slower and the second far quicker."""
+
+    def __init__(self):
+        super().__init__(lambda _: GOOD, deadline_us=None)
+        self.job = Job({"control": Goal(), "bulk": Goal()}, chains=frozenset({self.present()}))
+
+    def tick(self):
+        is_apart = self.in_force and len(set(self.in_force)) == 2
+        tails_us = {"control": 30.0, "bulk": 100.0} if is_apart else {"control": 10.0, "bulk": 1000.0}
+        return replace(
+            super().tick(), batches={name: Batch(np.full(100, us)) for name, us in tails_us.items()}
+        )
+
+
+def test_the_best_placement_of_a_chain_is_not_dropped_for_one_slower_link():
+    plant = ChainPlant()
+
+    plant.search()
+
+    trials = [decision.numbers for decision in plant.decisions if decision.event == "trial"]
+    apart = [trial["ending"] for trial in trials if len(set(trial["assignment"].values())) == 2]
+    assert apart == [Ending.PASSED] * 2
+    assert plant.in_force in {(0, 1), (1, 0)}
