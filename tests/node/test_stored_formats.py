@@ -19,14 +19,17 @@ def test_the_notes_of_format_1_open_whole(tmp_path):
     assert memory.held.policy.clauses == ("assign(Control, Logger) :- diff_lps(Control, Logger).",)
 
 
-def test_an_undo_record_of_format_1_keeps_the_original_masks(tmp_path):
+@pytest.mark.parametrize(("version", "cpus", "has_running"), [(1, set(), False), (2, {0, 1}, True)])
+def test_an_undo_record_keeps_the_original_masks(tmp_path, version, cpus, has_running):
     boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    (tmp_path / "undo.json").write_text((SAMPLES / "undo.json").read_text().replace("BOOT", boot_id))
+    sample = SAMPLES.with_name(f"format-{version}") / "undo.json"
+    (tmp_path / "undo.json").write_text(sample.read_text().replace("BOOT", boot_id))
 
     record, remark, lost = Journal(tmp_path).load()
 
     threads = [thread for process in record.processes.values() for thread in process.threads.values()]
     assert (remark, lost, record.accepted) == (None, False, PLACEMENT)
+    assert (record.cpus, record.running_ticks > 0, record.pins["logger"]) == (cpus, has_running, {0})
     assert {thread.task: thread.original for thread in threads} == {
         "control": ({0, 1}, False),
         "logger": ({0}, True),
