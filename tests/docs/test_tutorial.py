@@ -110,5 +110,5 @@ def test_the_tutorial(sole_hog, cli, scene, tmp_path, monkeypatch):
         assert "cyclictest" in (tmp_path / "rtaffinity-report.html").read_text()
     finally:
         for job in reader.jobs:
-            job.kill()
+            job.terminate()
             job.wait()

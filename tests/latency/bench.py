@@ -66,6 +66,7 @@ def running(*argv: object, priority: int = 0, cpu: int | None = None) -> Iterato
             yield Program(process, Path(output.name))
         finally:
             process.kill()
+            Path(f"/dev/shm/cyclictest{process.pid}").unlink(missing_ok=True)  # It has no time to do so.
 
 
 @dataclass

@@ -140,7 +140,7 @@ def test_cyclictest_is_one_task_measured_by_its_wake_ups(written, tmp_path):
             eventually(lambda: sum(os.sched_getscheduler(tid) == os.SCHED_FIFO for tid in tids()) == 2)
             config, members = written(process)
         finally:
-            process.kill()
+            process.terminate()  # Killed, it would leave its file in /dev/shm.
     [task] = config.tasks
     assert (task.match, task.latency) == (Match(exe=program, policy=os.SCHED_FIFO), Source.RESPONSE)
     assert len(members["cyclictest"]) == 2
