@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
-from rtaffinity.load.meters import ProcessMeter, total
+from rtaffinity.load.meters import IDLE, ProcessMeter, total
 from rtaffinity.model.load import Usage
 from rtaffinity.model.members import Members, Thread
 from rtaffinity.tasks.procfs import Procfs
@@ -23,6 +24,7 @@ class LoadSampler:
         self._members: Mapping[str, Members] = {}
         self._meters: dict[str, dict[int, ProcessMeter]] = {}
         self._by_tid: dict[int, ProcessMeter] = {}
+        self._real_time_tids: dict[str, list[int]] = {}
         self._sweep = Rota[int]()
         self._steady = Rota[ProcessMeter]()
         self._usage: Mapping[str, Usage] = {}
@@ -38,7 +40,7 @@ class LoadSampler:
             meter.read_clock(1.0 if then is None else now - then)
         self._read_threads(meters, now)
         self._sampled_at = now
-        self._usage = {task: total(m.usage for m in by_pid.values()) for task, by_pid in self._meters.items()}
+        self._usage = {task: self._usage_of(task) for task in members}
         return self._usage
 
     def busy_threads(self, task: str, least_cpus: float) -> Iterator[Thread]:
@@ -47,6 +49,11 @@ class LoadSampler:
             yield from (
                 meter.threads[tid].thread for tid, of in meter.active.items() if of.running >= least_cpus
             )
+
+    def _usage_of(self, task: str) -> Usage:
+        real_time = (self._by_tid[tid].active.get(tid, IDLE) for tid in self._real_time_tids[task])
+        usage = total(meter.usage for meter in self._meters[task].values())
+        return replace(usage, real_time=total(real_time).running)
 
     def _read_threads(self, meters: list[ProcessMeter], now: float) -> None:
         self._steady.add((meter for meter in meters if meter.active), living=set(meters))
@@ -69,6 +76,12 @@ class LoadSampler:
 
     def _follow(self, members: Mapping[str, Members], now: float) -> None:
         before, self._members = self._members, dict(members)
+        self._real_time_tids = {
+            task: self._real_time_tids[task]
+            if each is before.get(task)  # Not `==`: that overlooks a thread's change of policy.
+            else [thread.tid for thread in each.threads if thread.priority]
+            for task, each in members.items()
+        }
         changed = [task for task in members if members[task] != before.get(task)]
         for task in {*changed, *(before.keys() - members.keys())}:
             for meter in self._meters.get(task, {}).values():

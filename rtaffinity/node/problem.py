@@ -39,7 +39,7 @@ def needed_width(task: TaskConfig, members: Members, usage: Usage) -> int:
 def _parallel_width(members: Members, usage: Usage, inspector: Inspector) -> int:
     """Busy real-time threads that ran side by side would take turns on one CPU, and answer later for it."""
     real_time = frozenset(thread for thread in members.threads if thread.priority)
-    width = min(len(real_time), math.ceil(usage.running / _BUSIEST_IN_PARALLEL))
+    width = min(len(real_time), math.ceil(usage.real_time / _BUSIEST_IN_PARALLEL))
     return min(width, len(inspector.original_cpus(Members(real_time)))) if width > 1 else 1
 
 

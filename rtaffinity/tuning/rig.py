@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
+from dataclasses import astuple, replace
 from statistics import fmean
 
 from rtaffinity.config.units import format_duration
@@ -231,7 +232,7 @@ class Rig:
 
 def _mean(samples: Sequence[LoadSample]) -> LoadSample:
     def mean_usage(usages: Iterable[Usage]) -> Usage:
-        rates = ((u.running, u.waiting, u.wakeups_per_s, u.backlog, u.skipped_wakeups_per_s) for u in usages)
+        rates = (astuple(replace(usage, unserved=usage.backlog)) for usage in usages)
         return Usage(*map(fmean, zip(*rates, strict=True)))
 
     last = samples[-1]

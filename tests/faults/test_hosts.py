@@ -74,7 +74,7 @@ def test_busy_real_time_threads_that_ran_side_by_side_still_may(
     threads = frozenset(replace(thread, priority=50 * (at < real_time)) for at, thread in threads)
     view.members = {"pool": replace(view.members["pool"], threads=threads)}
 
-    problem = loaded_problem(view, inspector_of(view, free_on), {"pool": Usage(running)})
+    problem = loaded_problem(view, inspector_of(view, free_on), {"pool": Usage(0.78, real_time=running)})
 
     assert problem.tasks[0].width == width
 
