@@ -51,9 +51,9 @@ class LoadSampler:
             )
 
     def _usage_of(self, task: str) -> Usage:
-        real_time = (self._by_tid[tid].active.get(tid, IDLE) for tid in self._real_time_tids[task])
+        shares = sorted(self._by_tid[tid].active.get(tid, IDLE).running for tid in self._real_time_tids[task])
         usage = total(meter.usage for meter in self._meters[task].values())
-        return replace(usage, real_time=total(real_time).running)
+        return replace(usage, parallel=sum(shares[:-1]))
 
     def _read_threads(self, meters: list[ProcessMeter], now: float) -> None:
         self._steady.add((meter for meter in meters if meter.active), living=set(meters))

@@ -32,8 +32,8 @@ class Usage:
     """CPUs' worth of work left undone for want of a CPU. None has it estimated from the rates above."""
     skipped_wakeups_per_s: float = 0.0
     """Wake-ups that did not happen because their thread was too far behind to sleep."""
-    real_time: float = 0.0
-    """The part of a task's `running` that is its real-time threads'."""
+    parallel: float = 0.0
+    """The `running` of a task's real-time threads but the busiest, which on one CPU might wait for them."""
 
     @property
     def backlog(self) -> float:

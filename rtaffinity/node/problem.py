@@ -16,7 +16,7 @@ from rtaffinity.node.view import View, present_cpus
 from rtaffinity.placement import Inspector
 
 _BUSIEST = 0.8  # The share of its CPUs that a task may need on average, which leaves room for its bursts.
-_BUSIEST_IN_PARALLEL = 0.25  # For real-time threads, as each waits for all the work of the others.
+_PARALLEL_SHARE = 0.2  # Of a CPU. So much work in further real-time threads earns a further CPU.
 
 
 def require_cpus(config: Config, host: Host) -> None:
@@ -37,10 +37,13 @@ def needed_width(task: TaskConfig, members: Members, usage: Usage) -> int:
 
 
 def _parallel_width(members: Members, usage: Usage, inspector: Inspector) -> int:
-    """Busy real-time threads that ran side by side would take turns on one CPU, and answer later for it."""
+    """Busy real-time threads that ran side by side would take turns on one CPU, and answer later for it.
+
+    They get at most half of the CPUs that they had, so that the search has some to keep them from.
+    """
     real_time = frozenset(thread for thread in members.threads if thread.priority)
-    width = min(len(real_time), math.ceil(usage.real_time / _BUSIEST_IN_PARALLEL))
-    return min(width, len(inspector.original_cpus(Members(real_time)))) if width > 1 else 1
+    width = min(len(real_time), 1 + round(usage.parallel / _PARALLEL_SHARE))
+    return min(width, len(inspector.original_cpus(Members(real_time))) // 2) if width > 1 else 1
 
 
 def idle_problem(view: View, inspector: Inspector, absent_too: bool = False) -> Problem:

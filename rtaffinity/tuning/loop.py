@@ -1,5 +1,6 @@
 """One search: the baseline, then trials, then a winner that fresh windows bear out, or no change."""
 
+import math
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -20,6 +21,7 @@ from rtaffinity.tuning.window import Ending, Plan
 SCREEN, LEG = 1 / 10, 1 / 6  # Shares of the longest window.
 FINALISTS, LEGS = 3, 3
 CONTENDER = 1.5  # How far above the best a short window may lie and still be the best in truth.
+UNFAIR, TRIALS_FOR_FAIRNESS = 3.0, 4
 
 _Layout = frozenset[tuple[str, frozenset[int]]]
 """A placement, as a key."""
@@ -72,10 +74,9 @@ class _Search:
         self._plant, self._job, self._progress, self._rig = plant, job, progress, rig
         self._scenario, self._advisor, self._baseline = scenario, advisor, baseline
         self._plan = Plan(job.limits.window_s)
-        if job.has_deadline:
-            self._scales_us = {name: goal.limit_us for name, goal in job.goals.items() if goal.limit_us}
-        else:
-            self._scales_us = {name: max(t.estimate_us, 1.0) for name, t in baseline.tallies.items()}
+        self._baseline_us = {name: max(t.estimate_us, 1.0) for name, t in baseline.tallies.items()}
+        deadlines_us = {name: goal.limit_us for name, goal in job.goals.items() if goal.limit_us}
+        self._scales_us = deadlines_us or self._baseline_us
         if not baseline.ending.holds and (pins := _as_assignment(plant.own_pins(), scenario.problem)):
             progress.record(replace(baseline, assignment=pins))  # It is evidence, and needs no trial.
         self._tried: dict[_Layout, Measurement] = {}
@@ -84,12 +85,19 @@ class _Search:
             self._tell(measurement)
 
     def meet_deadlines(self) -> Steps[Result]:
-        while assignment := (yield from self._next()):
+        last_trial = math.inf
+        while self._progress.trials < last_trial and (assignment := (yield from self._next())):
             measurement = yield from self._hold(assignment, self._plan)
             if measurement.ending is Ending.UNKNOWN:
                 return Result(Outcome.UNKNOWN, measurement.remark, self._baseline)
-            if measurement.ending.holds:
+            if measurement.ending.holds and self._burden(measurement) < UNFAIR:
                 return self._met(measurement)
+            if measurement.ending.holds:
+                last_trial = min(last_trial, self._progress.trials + TRIALS_FOR_FAIRNESS)
+        if holding := [measurement for measurement in self._alternatives() if measurement.ending.holds]:
+            fairest = min(holding, key=self._burden).assignment
+            if fairest and (again := (yield from self._hold(fairest, self._plan))).ending.holds:
+                return self._met(again)
         failure = f"none of {len(self._progress.measurements)} placements met every deadline"
         best = min(self._alternatives(), key=self._score, default=None)
         if best is None or best.assignment is None or best.ending is Ending.HARMFUL:
@@ -190,7 +198,7 @@ class _Search:
         def merit(measurement: Measurement) -> float:
             return measurement.score(self._scales_us, self._job.chains, steadied=True)
 
-        ranked = sorted(self._alternatives(), key=merit)
+        ranked = sorted((m for m in self._alternatives() if self._burden(m) < UNFAIR), key=merit)
         bar = CONTENDER * min(map(merit, [self._baseline, *ranked]))
         finalists = [measurement for measurement in ranked[:FINALISTS] if merit(measurement) <= bar]
         if len(finalists) > 1:
@@ -226,6 +234,11 @@ class _Search:
 
     def _chain_scale_us(self, task: str) -> float:
         return sum(self._scales_us.get(name, 0.0) for name in self._job.chain_of(task))
+
+    def _burden(self, measurement: Measurement) -> float:
+        """How many times worse off than in the baseline it leaves a critical task that has no deadline."""
+        others_us = {name: us for name, us in self._baseline_us.items() if name not in self._scales_us}
+        return measurement.score(others_us, ()) if others_us else 1.0
 
     def _beats(self, one: Measurement, other: Measurement) -> bool:
         return self._score(one) < CLEAR_GAIN * self._score(other)

@@ -34,6 +34,8 @@ class Measurement:
             return f"{self.ending}: {self.remark}"
         if self.is_screening:
             return figures if self.ending.holds else f"clearly worse: {figures}"
+        if self.ending is Ending.DROPPED and self.assignment is None:
+            return f"{Ending.MISSED}: {figures}"  # Only a trial can be dropped.
         is_judged = self.ending is Ending.DROPPED or any(t.goal.limit_us for t in self.tallies.values())
         return f"{self.ending}: {figures}" if is_judged else figures
 

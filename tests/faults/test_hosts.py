@@ -56,25 +56,26 @@ def placements(view, started_on):
 
 
 @pytest.mark.parametrize(
-    ("role", "real_time", "running", "free_on", "width"),
+    ("role", "real_time", "parallel", "free_on", "width"),
     [
-        (Role.CRITICAL, 3, 0.4, range(8), 2),
+        (Role.CRITICAL, 3, 0.2, range(8), 2),
         (Role.CRITICAL, 3, 0.78, range(8), 3),
-        (Role.CRITICAL, 3, 0.2, range(8), 1),
+        (Role.CRITICAL, 3, 0.05, range(8), 1),
+        (Role.CRITICAL, 3, 0.4, [0, 1], 1),
         (Role.CRITICAL, 1, 0.4, range(8), 1),
         (Role.CRITICAL, 3, 0.4, [7], 1),
         (Role.BACKGROUND, 3, 0.4, range(8), 1),
     ],
 )
 def test_busy_real_time_threads_that_ran_side_by_side_still_may(
-    machine, pool, role, real_time, running, free_on, width
+    machine, pool, role, real_time, parallel, free_on, width
 ):
     view = view_of(machine, TaskConfig("pool", pool, role=role))
     threads = enumerate(view.members["pool"].threads)
     threads = frozenset(replace(thread, priority=50 * (at < real_time)) for at, thread in threads)
     view.members = {"pool": replace(view.members["pool"], threads=threads)}
 
-    problem = loaded_problem(view, inspector_of(view, free_on), {"pool": Usage(0.78, real_time=running)})
+    problem = loaded_problem(view, inspector_of(view, free_on), {"pool": Usage(0.78, parallel=parallel)})
 
     assert problem.tasks[0].width == width
 

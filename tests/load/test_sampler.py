@@ -1,6 +1,7 @@
 import os
 import signal
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -8,7 +9,7 @@ from rtaffinity.config.values import Match, TaskConfig
 from rtaffinity.load import LoadSampler, Usage
 from rtaffinity.tasks import Follower
 from rtaffinity.tasks.procfs import cpu_time_ns
-from tests.scene import eventually
+from tests.placement.subjects import whole
 
 
 class Watch:
@@ -65,17 +66,18 @@ def test_a_task_of_threads_counts_only_its_own_from_birth_to_exit(puppet):
     assert watch.sample() == Usage(unserved=0.0)
 
 
-def test_the_run_time_of_real_time_threads_is_told_apart(root, puppet):
-    process = puppet()
-    watch = Watch(Match(pid=process.pid))
-    process("burn(0.05)")
-    assert watch.sample().real_time == 0
+def test_the_run_time_of_real_time_threads_beside_the_busiest_is_told_apart(puppet):
+    processes = [puppet(), puppet(), puppet()]
+    members = whole(*(process.pid for process in processes))
+    ordinary = processes[0].pid
+    threads = frozenset(replace(thread, priority=int(thread.pid != ordinary)) for thread in members.threads)
+    members, sampler = {"a": replace(members, threads=threads)}, LoadSampler()
+    sampler.sample(members, 0.0)
 
-    os.sched_setscheduler(process.pid, os.SCHED_FIFO | os.SCHED_RESET_ON_FORK, os.sched_param(1))
-    eventually(lambda: watch.sample() and any(t.priority for t in watch.follower.refresh()["a"].threads))
-    process("burn(0.03)")
-    process("burn_in_passing_thread(0.1)")
-    assert watch.sample().real_time * watch.span_s == pytest.approx(0.03, abs=0.02)
+    for process, seconds in zip(processes, (0.2, 0.15, 0.05), strict=True):
+        process(f"burn({seconds})")
+
+    assert sampler.sample(members, 1.0)["a"].parallel == pytest.approx(0.05, abs=0.03)
 
 
 def test_wakeups_are_found_among_many_idle_threads(puppet):

@@ -1,8 +1,12 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from rtaffinity.load import Usage
+from rtaffinity.model.batch import Batch
+from rtaffinity.model.goal import Goal
+from rtaffinity.model.problem import Role, Task
 from rtaffinity.tuning.persist import persist
 from rtaffinity.tuning.plant import Cause, Upset
 from rtaffinity.tuning.progress import Progress
@@ -226,3 +230,41 @@ def test_a_screened_placement_is_not_said_to_pass_or_miss_and_may_trail_the_base
     assert {(trial.reason.split(":")[0], trial.numbers["best"]) for trial in trials} == {
         ("clearly worse", None)
     }
+
+
+def with_a_task_that_has_no_deadline(behave, tail_us, seed):
+    plant = SimulatedPlant(behave, seed)
+    plant.job = replace(plant.job, goals={**plant.job.goals, "audio": Goal()})
+    plant.problem = replace(
+        plant.problem, tasks=(*plant.problem.tasks, Task("audio", Role.CRITICAL, cpus={0}))
+    )
+    plant.present = lambda: frozenset({"control", "bulk", "audio"})
+    plain_tick = plant.tick
+
+    def tick():
+        plain = plain_tick()
+        return replace(
+            plain, batches={**plain.batches, "audio": Batch(np.full(100, tail_us(plant.in_force)))}
+        )
+
+    plant.tick = tick
+    return plant
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("least_us", [100.0, 500.0])
+def test_a_deadline_is_met_at_the_least_cost_to_a_critical_task_without_one(seed, least_us):
+    tails_us = {None: 100.0, (1, 0): least_us}
+    plant = with_a_task_that_has_no_deadline(
+        only(None, BAD, GOOD), lambda cpus: tails_us.get(cpus, 2000.0), seed
+    )
+
+    assert (plant.search().outcome, plant.in_force) == (Outcome.MET, (1, 0))
+
+
+@pytest.mark.parametrize(("audio_us", "kept"), [(100.0, (1, 0)), (2000.0, None)])
+def test_a_tail_is_not_lowered_at_the_cost_of_a_critical_task_without_a_deadline(audio_us, kept):
+    behave = only((1, 0), slower(GOOD, 0.5), GOOD)
+    plant = with_a_task_that_has_no_deadline(behave, lambda cpus: audio_us if cpus else 100.0, 0)
+
+    assert (plant.search(improve=True).outcome, plant.in_force) == (Outcome.MET, kept)
