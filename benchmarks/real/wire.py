@@ -18,6 +18,7 @@ def wired() -> Iterator[list[str]]:
     """Gives the words to put before a command so that it runs on the other hosts."""
     call("unshare", CLONE_NEWNET | CLONE_NEWNS)
     _run("mount --make-rprivate /")
+    _run("mount -t tmpfs tmpfs /dev/shm")  # JACK and cyclictest leave files there.
     # Only the links are taken from a new sysfs, as mounting it over /sys would hide cgroups and tracing.
     with tempfile.TemporaryDirectory() as sysfs:
         _run(f"mount -t sysfs sysfs {sysfs}")

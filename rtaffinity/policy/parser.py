@@ -140,8 +140,11 @@ class ClauseParser:
         if task is None:
             self._bound(left, operator, tokens.whole("a whole number"))
         else:
-            relation = "shares_lp" if operator in _SAME else "diff_lps"
-            self._body.append(Literal(relation, (task, self._read_single())))
+            other = self._read_single()
+            if operator in _OTHER and not isinstance(other, int):
+                self._body.append(Literal("diff_lps", (task, other)))
+            else:  # `diff_lps` would be false of a CPU that this host lacks.
+                self._body.append(Literal("shares_lp", (task, other), negated=operator in _OTHER))
 
     def _bound(self, counter: Token, operator: str, number: int) -> None:
         if counter.text not in self._counters:

@@ -66,6 +66,12 @@ def test_cpus_are_named_by_id_and_may_be_absent():
     assert check_policy(policy, host) == 9
 
 
+def test_a_task_always_differs_from_an_absent_cpu():
+    policy = written(problem(), "assign(Control0, Bulk0) :- Control0 = 1, Bulk0 \\= 9.")
+    assert choose_assignment(policy, problem(), {"bulk0": 2}) == {"control0": 1, "bulk0": 2}
+    assert check_policy(policy, problem()) == 16
+
+
 def test_the_choice_is_the_nearest_that_is_allowed():
     policy = written(problem(), LISTING_3)
     assert choose_assignment(policy, problem(), {"control0": 0, "bulk0": 3}) == {"control0": 3, "bulk0": 3}

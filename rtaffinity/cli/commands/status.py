@@ -60,7 +60,8 @@ def _row(name: str, task: control.Reply) -> list[object]:
     if task["percentile"] is None:
         return row + [None] * (len(_HEADER) - len(row))
     latencies = (show_us(task[key]) for key in ("latency_us", "max_us", "deadline_us"))
-    misses = f"{task['misses']}/{task['samples']}"
+    can_miss = task["deadline_us"] or task["misses"]  # A `max` alone can be missed too.
+    misses = f"{task['misses'] if can_miss else '-'}/{task['samples']}"
     # With no deadline, `met` would read as praise for any latency at all.
     verdict = None if task["deadline_us"] is None and task["verdict"] == "met" else task["verdict"]
     return [*row, f"p{task['percentile']:g}", *latencies, misses, verdict]
