@@ -8,6 +8,7 @@ from pathlib import Path
 from rtaffinity.load.meters import IDLE, ProcessMeter, total
 from rtaffinity.model.load import Usage
 from rtaffinity.model.members import Members, Thread
+from rtaffinity.model.throughput import BUSIEST
 from rtaffinity.tasks.procfs import Procfs
 from rtaffinity.tasks.rota import Rota, ration
 
@@ -52,8 +53,10 @@ class LoadSampler:
 
     def _usage_of(self, task: str) -> Usage:
         shares = sorted(self._by_tid[tid].active.get(tid, IDLE).running for tid in self._real_time_tids[task])
-        usage = total(meter.usage for meter in self._meters[task].values())
-        return replace(usage, parallel=sum(shares[:-1]))
+        meters = self._meters[task].values()
+        usage, threads = total(m.usage for m in meters), (of for m in meters for of in m.active.values())
+        tireless = sum(of.offered > BUSIEST for of in threads) if usage.offered > BUSIEST else 0
+        return replace(usage, parallel=sum(shares[:-1]), tireless=tireless)
 
     def _read_threads(self, meters: list[ProcessMeter], now: float) -> None:
         self._steady.add((meter for meter in meters if meter.active), living=set(meters))

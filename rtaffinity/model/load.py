@@ -34,6 +34,8 @@ class Usage:
     """Wake-ups that did not happen because their thread was too far behind to sleep."""
     parallel: float = 0.0
     """The `running` of a task's real-time threads but the busiest, which on one CPU might wait for them."""
+    tireless: float = 0.0
+    """How many of a task's threads would each fill a CPU."""
 
     @property
     def backlog(self) -> float:

@@ -1,9 +1,12 @@
 """How much CPU a task needs, and whether a placement withholds it."""
 
+import math
 from dataclasses import replace
 
 from rtaffinity.model.load import Usage
 
+BUSIEST = 0.8
+"""The share of its CPUs that a task may need on average, which leaves room for its bursts."""
 _TOLERATED_LOSS = 0.1
 _NOTICEABLE_WAIT = 0.02
 _ALWAYS_RUNNABLE = 0.8
@@ -13,6 +16,13 @@ _COLD_CACHE_FACTOR = 1.25
 def demand(usage: Usage, threads: int) -> float:
     """The CPUs that a task would keep busy if it had them."""
     return min(usage.offered, float(threads))
+
+
+def cpus_needed(usage: Usage, threads: int) -> int:
+    """A thread that fills a CPU has no use for a second, and what little runs beside it fits in."""
+    tireless = round(usage.tireless)
+    rest = demand(usage, threads) - tireless * (1 + _TOLERATED_LOSS)
+    return max(1, min(threads, tireless + math.ceil(max(rest, 0) / BUSIEST)))
 
 
 def lost_throughput(before: Usage, now: Usage) -> bool:

@@ -1,6 +1,5 @@
 """From the configuration, the host and the measured load to the problem that a search is given."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -8,14 +7,14 @@ from rtaffinity.config.values import Config, Constraint, TaskConfig
 from rtaffinity.cpulist import format_cpu_list
 from rtaffinity.errors import Error, InputError
 from rtaffinity.host.host import Host
-from rtaffinity.load import Usage, demand
+from rtaffinity.load import Usage
 from rtaffinity.model.members import Members
 from rtaffinity.model.problem import FULL_CAPACITY, Cpu, Kind, Problem, Role, Task
 from rtaffinity.model.space import Space
+from rtaffinity.model.throughput import BUSIEST, cpus_needed
 from rtaffinity.node.view import View, present_cpus
 from rtaffinity.placement import Inspector
 
-_BUSIEST = 0.8  # The share of its CPUs that a task may need on average, which leaves room for its bursts.
 _PARALLEL_SHARE = 0.2  # Of a CPU. So much work in further real-time threads earns a further CPU.
 
 
@@ -32,8 +31,7 @@ def require_cpus(config: Config, host: Host) -> None:
 
 
 def needed_width(task: TaskConfig, members: Members, usage: Usage) -> int:
-    threads = max(1, len(members.threads))
-    return task.width or max(1, min(threads, math.ceil(demand(usage, threads) / _BUSIEST)))
+    return task.width or cpus_needed(usage, len(members.threads))
 
 
 def _parallel_width(members: Members, usage: Usage, inspector: Inspector) -> int:
@@ -97,7 +95,7 @@ def loaded_problem(
 
     def widest(task: Task) -> Task:
         is_free = task.role is Role.BACKGROUND and task.kind is Kind.THREADS and not configs[task.name].width
-        return replace(task, width=len(idle.cpus)) if is_free and task.load > 1 - _BUSIEST else task
+        return replace(task, width=len(idle.cpus)) if is_free and task.load > 1 - BUSIEST else task
 
     cpus = tuple(replace(cpu, reserved=reserved.get(cpu.id, 0.0)) for cpu in idle.cpus)
     problem = replace(idle, cpus=cpus, tasks=tuple(map(loaded, idle.tasks)))

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from rtaffinity.load import Usage, demand, describe, lost_throughput
 from rtaffinity.model.load import SAME_LOAD, distance
-from rtaffinity.model.throughput import account_for_squeeze
+from rtaffinity.model.throughput import account_for_squeeze, cpus_needed
 
 loads = st.dictionaries(st.sampled_from(["cpu:a", "wakeups:a:b", "packets:e", "irqs:e"]), st.floats(0, 1e7))
 
@@ -65,3 +65,11 @@ def test_demand_counts_work_left_undone_but_not_mere_queueing():
     assert demand(Usage(1, 19, 0), threads=20) == 20
     assert demand(Usage(0.5, 4, 2000), threads=20) == 0.5
     assert demand(Usage(1.02, 0, 0), threads=1) == 1
+
+
+@pytest.mark.parametrize(
+    ("running", "tireless", "threads", "cpus"),
+    [(1.01, 1, 3, 1), (4.0, 4, 5, 4), (1.5, 1, 3, 2), (1.0, 0, 30, 2), (0.85, 1, 3, 1), (0.0, 0, 0, 1)],
+)
+def test_a_thread_that_fills_a_cpu_needs_only_that_one(running, tireless, threads, cpus):
+    assert cpus_needed(Usage(running, tireless=tireless), threads) == cpus

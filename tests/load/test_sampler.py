@@ -77,7 +77,18 @@ def test_the_run_time_of_real_time_threads_beside_the_busiest_is_told_apart(pupp
     for process, seconds in zip(processes, (0.2, 0.15, 0.05), strict=True):
         process(f"burn({seconds})")
 
-    assert sampler.sample(members, 1.0)["a"].parallel == pytest.approx(0.05, abs=0.03)
+    usage = sampler.sample(members, 1.0)["a"]
+    assert (usage.parallel, usage.tireless) == (pytest.approx(0.05, abs=0.03), 0)
+
+
+def test_a_thread_that_fills_a_cpu_is_counted(puppet):
+    busy, idle = puppet(), puppet()
+    members, sampler = {"a": whole(busy.pid, idle.pid)}, LoadSampler()
+    sampler.sample(members, 0.0)
+
+    busy("burn(0.2)")
+
+    assert sampler.sample(members, 0.2)["a"].tireless == 1
 
 
 def test_wakeups_are_found_among_many_idle_threads(puppet):
