@@ -6,6 +6,7 @@ Needs root, two CPUs, and `scripts/setup benchmarks rt-tests stress-ng rt-app ja
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
 import tempfile
@@ -18,7 +19,7 @@ from statistics import median
 
 import click
 
-from benchmarks.real.cases import CASES, WARM_UP_S, Case
+from benchmarks.real.cases import CASES, WARM_UP_S, Case, Figures
 from benchmarks.real.programs import running
 from benchmarks.real.wire import wired
 from rtaffinity.output import say, say_table
@@ -38,14 +39,17 @@ def tune(case: Case, elsewhere: Sequence[str]) -> None:
     say(f"tuned in {seconds:.0f} s and {result['trials']} trials: {result['assignment'] or 'no change'}")
 
 
-def measure(case: Case, way: str, seconds: int, elsewhere: Sequence[str]) -> tuple[float, float]:
+def measure(case: Case, way: str, seconds: int, elsewhere: Sequence[str]) -> Figures:
     """The programs start anew each time, so the daemon has to place them as they come."""
     with (
         _daemon() if way == TUNED else nullcontext(),
         running(case, WARM_UP_S + seconds, elsewhere, by_hand=way == HAND) as programs,
     ):
         programs.wait()
-    return case.read_figure(programs.folder), case.read_work(programs.folder)
+    return {
+        **case.read_figures(programs.folder),
+        "background's work a second": case.read_work(programs.folder),
+    }
 
 
 @contextmanager
@@ -77,11 +81,12 @@ def _untuned_node() -> Iterator[None]:
 
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice(list(CASES)))
-@click.option("--tunes", default=3, show_default=True, help="Searches, each from nothing.")
-@click.option("--rounds", default=2, show_default=True, help="Runs of each way after each search.")
+@click.option("--tunes", default=2, show_default=True, help="Searches, each from nothing.")
+@click.option("--rounds", default=3, show_default=True, help="Runs of each way after each search.")
 @click.option("--seconds", default=10, show_default=True, help="Of each run, after its warm-up.")
 def main(names: tuple[str, ...], tunes: int, rounds: int, seconds: int) -> None:
-    rows, order = [], random.Random(0)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    order = random.Random(0)
     with wired() as elsewhere:
         for name in names or CASES:
             case, runs = CASES[name], defaultdict(list)
@@ -90,13 +95,15 @@ def main(names: tuple[str, ...], tunes: int, rounds: int, seconds: int) -> None:
                     tune(case, elsewhere)
                     for way in (way for _ in range(rounds) for way in order.sample(WAYS, len(WAYS))):
                         runs[way].append(measure(case, way, seconds, elsewhere))
-                        say(f"{name}, {way}: {runs[way][-1][0]:g} {case.figure}", err=True)
-            usual_work = median(work for _, work in runs[DEFAULT])
-            for way in WAYS:
-                figures, works = zip(*runs[way], strict=True)
-                spread, work = f"{min(figures):g} to {max(figures):g}", f"{median(works) / usual_work:.0%}"
-                rows.append((f"{name}, {case.figure}", way, f"{median(figures):g}", spread, work))
-    say_table(("CASE", "PLACED BY", "MEDIAN", "RANGE OF RUNS", "BACKGROUND'S WORK"), rows)
+                        say(f"{name}, {way}: {runs[way][-1]}", err=True)
+            rows = [
+                [key, *(_spread([run[key] for run in runs[way]]) for way in WAYS)] for key in runs[HAND][0]
+            ]
+            say_table((f"{name}: median (range)", *WAYS), rows)
+
+
+def _spread(values: list[float]) -> str:
+    return f"{median(values):,.0f} ({min(values):,.0f} to {max(values):,.0f})"
 
 
 if __name__ == "__main__":

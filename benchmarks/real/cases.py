@@ -17,30 +17,31 @@ from benchmarks.real.wire import INTERFACE, NODE_ADDRESS
 
 WARM_UP_S = 3
 
+Figures = Mapping[str, float]
+
 
 @dataclass(frozen=True)
 class Case:
     critical: tuple[str, ...]
     background: tuple[str, ...]
     tasks: Mapping[str, object]
-    figure: str
-    read_figure: Callable[[Path], float]
+    read_figures: Callable[[Path], Figures]
     read_work: Callable[[Path], float]
     """What the background got done in a second."""
     other_hosts: tuple[str, ...] = ()
     files: Mapping[str, str] = field(default_factory=dict)
 
 
-def _p999(samples_us: NDArray[np.float64]) -> float:
-    return float(np.percentile(samples_us, 99.9, method="higher"))
+def _tail(samples_us: NDArray[np.float64]) -> Figures:
+    return {"p99.9 µs": float(np.percentile(samples_us, 99.9, method="higher")), "max µs": samples_us.max()}
 
 
-def _cyclictest_tail_us(folder: Path) -> float:
+def _cyclictest_tail(folder: Path) -> Figures:
     rows = re.findall(r"^ *0: *\d+: *(\d+)$", (folder / "cyclictest.out").read_text(), re.MULTILINE)
-    return _p999(np.array(rows, float))
+    return _tail(np.array(rows, float))
 
 
-def _chain_tail_us(folder: Path) -> float:
+def _chain_tail(folder: Path) -> Figures:
     """From when the sensor is due until the actuator has worked on that reading, or on a later one."""
     logs = [next(folder.glob(f"rt-app-{stage}-*.log")) for stage in ("sensor", "filter", "actuator")]
     sensor, *later = (np.loadtxt(log, usecols=(2, 4, 5, 7), unpack=True) for log in logs)
@@ -49,12 +50,12 @@ def _chain_tail_us(folder: Path) -> float:
     for run, _, ends, _ in later:
         cycle = np.searchsorted(ends - run, begun)
         begun, end = (ends - run)[cycle], ends[cycle]
-    return _p999(end - due)
+    return _tail(end - due)
 
 
-def _jack_xruns(folder: Path) -> float:
+def _jack_xruns(folder: Path) -> Figures:
     """Cycles that the driver began too late, or that a client had not finished."""
-    return len(re.findall("Process XRun|Process error", (folder / "timeout.out").read_text()))
+    return {"xruns": len(re.findall("Process XRun|Process error", (folder / "timeout.out").read_text()))}
 
 
 def _stress_work(folder: Path) -> float:
@@ -62,8 +63,10 @@ def _stress_work(folder: Path) -> float:
     return float(np.exp(np.log(np.array(rates, float)).mean()))
 
 
-def _iperf_work(folder: Path) -> float:
-    return float(json.loads((folder / "iperf.json").read_text())["end"]["sum_received"]["bits_per_second"])
+def _iperf_mbit(folder: Path) -> float:
+    return (
+        float(json.loads((folder / "iperf.json").read_text())["end"]["sum_received"]["bits_per_second"]) / 1e6
+    )
 
 
 _STRESS = "stress-ng --timeout {seconds} --metrics --yaml stress.yaml --vm 1 --vm-bytes 128M"
@@ -76,8 +79,7 @@ def _cyclictest(stress: str) -> Case:
         (stress,),
         {"cyclictest": {"match": {"exe": "/usr/bin/cyclictest", "policy": "fifo"}, "role": "critical"}}
         | _STRESS_TASK,
-        "p99.9 µs",
-        _cyclictest_tail_us,
+        _cyclictest_tail,
         _stress_work,
     )
 
@@ -117,7 +119,6 @@ CASES = {
             "clients": {"match": {"exe": "/usr/bin/jack_cpu", "policy": "fifo"}, "role": "critical"},
         }
         | _STRESS_TASK,
-        "xruns",
         _jack_xruns,
         _stress_work,
     ),
@@ -128,9 +129,8 @@ CASES = {
         | _chain_task("filter", after=["sensor"])
         | _chain_task("actuator", after=["filter"])
         | {"iperf": {"match": {"cmdline": "iperf3 --server"}, "interface": INTERFACE}},
-        "end to end p99.9 µs",
-        _chain_tail_us,
-        _iperf_work,
+        _chain_tail,
+        _iperf_mbit,
         other_hosts=(f"iperf3 -c {NODE_ADDRESS} --bitrate 2G -t {{seconds}} --json --logfile iperf.json",),
         files={"chain.json": json.dumps(_CHAIN).replace('"{seconds}"', "{seconds}")},
     ),
