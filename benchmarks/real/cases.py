@@ -33,7 +33,10 @@ class Case:
 
 
 def _tail(samples_us: NDArray[np.float64]) -> Figures:
-    return {"p99.9 µs": float(np.percentile(samples_us, 99.9, method="higher")), "max µs": samples_us.max()}
+    return {
+        "p99.9 µs": float(np.percentile(samples_us, 99.9, method="higher")),
+        "max µs": float(samples_us.max()),
+    }
 
 
 def _cyclictest_tail(folder: Path) -> Figures:
