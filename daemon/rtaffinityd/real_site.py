@@ -174,9 +174,10 @@ class RealSite(Node):
 
     def _follow_interrupts(self, nearest: list[Experience], scenario: Scenario) -> Experience | None:
         """They may land elsewhere with each boot. Mode tune then searches, but enforce has only the rule."""
+        if self.config.mode is not Mode.ENFORCE:
+            return None
         ruled = (known for known in nearest if known.policy and solves_but_for_interrupts(known, scenario))
-        known = next(ruled, None)
-        if not known or self.config.mode is not Mode.ENFORCE:
+        if not (known := next(ruled, None)):
             return None
         path = self.config.knowledge
         return by_its_rule(known, scenario, read_knowledge(path, scenario.problem) if path else ())
