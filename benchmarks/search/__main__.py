@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Sequence
-from pathlib import Path
 
 import click
 
@@ -36,14 +35,8 @@ def _summary(values: Sequence[float]) -> str:
 @click.option(
     "--first-seed", type=click.IntRange(0), default=0, help="The prior was fitted to seeds from 1000 on."
 )
-@click.option("--plot", "picture", type=click.Path(path_type=Path), help="Draw the trials into this file.")
 def main(
-    parts: Sequence[str],
-    suites: Sequence[str],
-    searches: Sequence[str],
-    seeds: int,
-    first_seed: int,
-    picture: Path | None,
+    parts: Sequence[str], suites: Sequence[str], searches: Sequence[str], seeds: int, first_seed: int
 ) -> None:
     """Count the trials that each search needs. Options that name things may be repeated."""
     click.echo(f"Mean ± standard deviation over {seeds} seeds. A search stops at {MAX_TRIALS} trials.")
@@ -51,16 +44,9 @@ def main(
         "Deadlines are 10 % above the best placement. Only the `ns` methods start with a stored scenario."
     )
     options = Options(suites, searches, range(first_seed, first_seed + seeds))
-    drawn = []
     for part in parts:
         for table in PARTS[part](options):
             show(table)
-            if part == "trials" and table.title.startswith("Trials"):
-                drawn.append(table)
-    if picture and drawn:
-        from benchmarks.search.plot import plot
-
-        plot(drawn, picture)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from rtaffinity.errors import InputError
 from rtaffinity.model.causes import RT_THROTTLING, Cause, CauseKind, Findings
 from rtaffinity.model.problem import Assignment, Kind, Problem, Role
 from rtaffinity.model.problem_data import MAX_DEADLINE_US
+from rtaffinity.model.relations import Level, groups
 from rtaffinity.model.starvation import ThreadLoad
 
 MAX_ELSEWHERE = 32
@@ -109,12 +110,6 @@ def _threads_ahead_of(problem: Problem, name: str) -> Iterator[ThreadLoad]:
             yield thread
 
 
-def has_pinned_itself(problem: Problem, cause: Cause) -> bool:
-    """Whether the culprit is a real-time thread that the shield leaves alone. An interrupt's is not."""
-    pinned = {one.tid for one in problem.threads if one.tid and one.priority and len(one.cpus) == 1}
-    return cause.tid in pinned and not (cause.culprit or "").startswith("irq/")
-
-
 def checked(problem: Problem, diagnoses: Diagnoses) -> dict[str, Delays]:
     """A copy in which kinds may have been given as text. Raises InputError."""
     names, ids = {task.name for task in problem.tasks}, {cpu.id for cpu in problem.cpus}
@@ -165,7 +160,7 @@ def _without_neighbours_us(
 ) -> float:
     """The least that a task's own work could take."""
     others = [task.name for task in problem.tasks if task.kind is Kind.THREADS and task.name != name]
-    cores = {cpu.id: (cpu.core, cpu.id if cpu.core is None else None) for cpu in problem.cpus}
+    cores = dict(zip((cpu.id for cpu in problem.cpus), groups(problem, Level.CORE), strict=True))
     if not others and len(set(cores.values())) == len(cores):
         return work_us
     is_alone = assignment and all(cores[assignment[other]] != cores[assignment[name]] for other in others)

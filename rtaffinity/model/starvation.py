@@ -33,6 +33,8 @@ class ThreadLoad:
     cpus: frozenset[int] = frozenset()
     """Where it may run now."""
     tid: int | None = None
+    is_left_alone: bool = False
+    """The shield would not move it, mostly because it is a real-time thread that pinned itself."""
 
 
 class _Victim:

@@ -123,7 +123,7 @@ class Node:
             raise Error(f"the hardware's {differing[0]} changed")
         if breach := find_breach(stored, self.view, frozenset()):
             raise Error(breach)
-        if starved := find_starvation(self.view, stored.candidate):
+        if starved := find_starvation(self.view, self.session.placer, stored.candidate):
             raise Error(starved)
         self.runner.hold(stored)
         numbers = {"assignment": stored.assignment}
@@ -133,7 +133,9 @@ class Node:
         """The key `shield` is the consent to move what no task names."""
         cause = f"the configuration now asks for {describe_settings(fitted.settings) or 'no shield'}"
         try:
-            if SHIELD in fitted.settings and (starved := find_starvation(self.view, fitted.candidate)):
+            if SHIELD in fitted.settings and (
+                starved := find_starvation(self.view, self.session.placer, fitted.candidate)
+            ):
                 raise Error(starved)
             self.runner.hold(fitted)
             self.session.log(Decision("restore", f"{cause}: applied", {"assignment": fitted.assignment}))

@@ -18,7 +18,7 @@ from rtaffinity.model.load import Usage
 from rtaffinity.model.members import Members
 from rtaffinity.model.problem import FULL_CAPACITY, Cpu, Kind, Problem, Role, Task
 from rtaffinity.model.space import Space
-from rtaffinity.model.starvation import Starvation
+from rtaffinity.model.starvation import Starvation, ThreadLoad
 from rtaffinity.model.throughput import BUSIEST, cpus_needed, load_to_keep
 from rtaffinity.node.view import View, present_cpus
 from rtaffinity.placement import Inspector
@@ -92,7 +92,7 @@ def loaded_problem(
     """The present tasks, as wide as their load needs. Raises NoSafePlacement if it allows nothing."""
     idle, measured = idle_problem(view, inspector, absent_too), view.follower.real_time_threads()
     reserved = reserved_shares(measured, view.members)
-    threads = thread_loads(idle, view.config, view.members, usage, measured)
+    threads = _thread_loads(idle, view, inspector, usage, measured)
     starvation = Starvation(threads)
     configs = {task.name: task for task in view.config.tasks}
 
@@ -127,7 +127,19 @@ def loaded_problem(
     raise _why_none_is_safe(attempts[-1])
 
 
-def find_starvation(view: View, candidate: Candidate) -> str | None:
+def _thread_loads(
+    problem: Problem,
+    view: View,
+    inspector: Inspector,
+    usage: Mapping[str, Usage],
+    measured: Iterable[SurveyedThread],
+) -> tuple[ThreadLoad, ...]:
+    threads = thread_loads(problem, view.config, view.members, usage, measured)
+    left_alone = inspector.left_alone_by_shield(one.tid for one in threads if one.tid and not one.task)
+    return tuple(replace(one, is_left_alone=one.tid in left_alone) for one in threads)
+
+
+def find_starvation(view: View, inspector: Inspector, candidate: Candidate) -> str | None:
     """Who would starve under a placement that gets no trial, as far as the threads that run now show."""
     members, placement = view.members, candidate.placement
     tasks = tuple(
@@ -142,7 +154,7 @@ def find_starvation(view: View, candidate: Candidate) -> str | None:
     time.sleep(_BRIEF_SAMPLE_S)
     usage, measured = sampler.sample(members, time.monotonic()), view.follower.real_time_threads()
     problem = Problem(view.host.cpus, view.wiring.interrupts, tasks, exclusive=read_exclusive_cpus())
-    threads = thread_loads(problem, view.config, members, usage, measured)
+    threads = _thread_loads(problem, view, inspector, usage, measured)
     starved = next(iter(Starvation(threads).reasons(placement)), None)
     return starved or starved_by_shield(replace(problem, threads=threads), candidate)
 

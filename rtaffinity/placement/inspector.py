@@ -4,7 +4,7 @@ import os
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from contextlib import closing, contextmanager
 from functools import cache
 from pathlib import Path
@@ -114,6 +114,9 @@ class Inspector:
     def preview_shield(self, within: str | None, members: Mapping[str, Members]) -> ShieldPreview:
         named = {thread.tid for each in members.values() for thread in each.threads}
         return preview_shield(self._kernel, self._record, within, named)
+
+    def left_alone_by_shield(self, tids: Iterable[int]) -> set[int]:
+        return set(filter(UnnamedThreads(self._kernel, self._record).is_left_alone, tids))
 
     def check(self, members: Mapping[str, Members]) -> None:
         """Raise an Error with a remedy if these tasks could not be placed."""

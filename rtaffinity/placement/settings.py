@@ -34,11 +34,15 @@ class Setting(ABC):
         return text
 
 
+def idle_latency_file(root: Path, cpu: int) -> Path:
+    return root / CPUS / f"cpu{cpu}/power/pm_qos_resume_latency_us"
+
+
 class IdleLatency(Setting, name=IDLE_LATENCY):
     """The most microseconds that a critical CPU may need to leave an idle state."""
 
     def files(self, value: SettingValue, cpus: Mask, root: Path) -> Mapping[Path, str]:
-        paths = (root / CPUS / f"cpu{cpu}/power/pm_qos_resume_latency_us" for cpu in sorted(cpus))
+        paths = (idle_latency_file(root, cpu) for cpu in sorted(cpus))
         # Here 0 is no limit, and n/a allows only polling. A stricter limit than ours stays.
         return {p: str(value) for p in paths if (us := read(p)).isdecimal() and not 0 < int(us) < int(value)}
 

@@ -15,7 +15,7 @@ from rtaffinity.placement.kernel import Kernel, Mask, format_mask, parse_mask, w
 
 _DEFAULT_IRQ = "proc/irq/default_smp_affinity"
 _REFUSALS = (errno.EIO, errno.EPERM, errno.EACCES, errno.EINVAL)
-_WORKQUEUES = "sys/devices/virtual/workqueue/cpumask"
+WORKQUEUES = "sys/devices/virtual/workqueue/cpumask"
 
 
 def irq_file(irq: int) -> str:
@@ -120,7 +120,7 @@ class KernelMasks:
         """Each with its name in messages, and whether it belongs to a task or to its traffic."""
         root, record = self._kernel.root, self._record
         yield _DEFAULT_IRQ, "the default for new interrupts", False
-        yield _WORKQUEUES, "the unbound workqueues", False
+        yield WORKQUEUES, "the unbound workqueues", False
         named = {irq for irq, entry in record.irqs.items() if entry.task in (record.in_force or {})}
         for irq in numbers_in(root / "proc/irq"):
             yield irq_file(irq), f"IRQ {irq}", irq in record.own_irqs or irq in named
@@ -131,7 +131,7 @@ class KernelMasks:
     def _read(self, name: str) -> Mask:
         path = self._kernel.root / name
         # Newer kernels leave isolated partitions out of the workqueues' file, and show the request apart.
-        requested = name == _WORKQUEUES and read_cpus(f"{path}_requested", mask=True)
+        requested = name == WORKQUEUES and read_cpus(f"{path}_requested", mask=True)
         return requested or read_cpus(path, mask=True)
 
 

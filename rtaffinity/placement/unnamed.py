@@ -28,8 +28,11 @@ def read_shielded(kernel: Kernel, critical: Mask, exclusive: Mask) -> Mask:
 
 def is_beyond_reach(birth: Stat) -> bool:
     """The kernel places its per-CPU threads and its workers, and an interrupt's thread follows that."""
-    is_kernels = birth.is_kernel and (birth.why_unmovable or birth.name.startswith("irq/"))
-    return bool(is_kernels) or has_exited(birth)
+    return bool(birth.is_kernel and birth.why_unmovable) or _serves_interrupt(birth) or has_exited(birth)
+
+
+def _serves_interrupt(birth: Stat) -> bool:
+    return birth.is_kernel and birth.name.startswith("irq/")
 
 
 def default_mask(record: UndoRecord) -> Mask | None:
@@ -89,6 +92,13 @@ class UnnamedThreads:
         else:
             return None
         return next((original for original in candidates if self._explains(tid, original, mask)), None)
+
+    def is_left_alone(self, tid: int) -> bool:
+        """An interrupt's thread is not: it follows when the shield moves the interrupt."""
+        birth, mask = self._kernel.stat(tid), get_mask(tid)
+        if not (birth and mask) or _serves_interrupt(birth):
+            return False
+        return bool(self.why_left_alone(birth, self.original(tid, birth, mask)))
 
     def why_left_alone(self, birth: Stat, original: Original) -> str | None:
         if birth.policy in REAL_TIME_POLICIES and self.is_own_pin(original):

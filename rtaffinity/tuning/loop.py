@@ -88,9 +88,10 @@ def search(runner: TrialRunner, progress: Progress, aim: Aim) -> Steps[Result]:
         accepted = machine.placements.accepted
         causes = causes_to_start_from(scenario.problem, runner.job.consent, baseline)
         in_force = accepted.placement if accepted else machine.tasks.own_cpus()
+        pins = None if accepted or baseline.ending.holds else _as_assignment(in_force, scenario.problem)
         start = Baseline(baseline.tails_us(), causes, in_force)
         with closing(machine.policies.search(scenario, start)) as searcher:
-            run = _SearchLoop(runner, measurer, progress, scenario, searcher, baseline, aim.gap_s)
+            run = _SearchLoop(runner, measurer, progress, scenario, searcher, baseline, aim.gap_s, pins)
             return (yield from run.run(lowering=improve and baseline.ending.holds and not aim.must_move))
     except NoSafePlacement as error:
         assert baseline
@@ -118,19 +119,12 @@ class _SearchLoop:
         searcher: Searcher,
         baseline: Measurement,
         gap_s: float,
+        pins: Assignment | None,
     ) -> None:
-        self._runner, self._machine, self._measurer, self._job = (
-            runner,
-            runner.machine,
-            measurer,
-            measurer.job,
-        )
-        self._progress, self._scenario, self._searcher, self._baseline = (
-            progress,
-            scenario,
-            searcher,
-            baseline,
-        )
+        self._runner, self._machine = runner, runner.machine
+        self._measurer, self._job = measurer, measurer.job
+        self._progress, self._scenario = progress, scenario
+        self._searcher, self._baseline = searcher, baseline
         self._plan = WindowPlan(self._job.limits.window_s, min(max(gap_s, baseline.gap_s), LONGEST_GAP_S))
         self._objective = Objective.of(scenario.problem.tasks, baseline.tails_us())
         self._tried: list[tuple[Candidate, Measurement]] = []
@@ -143,8 +137,6 @@ class _SearchLoop:
         self._settings = self._chooser.settings
         """Those of the trials that the searcher knows of."""
         self._asked: list[Assignment] = []
-        is_evidence = not accepted and not baseline.ending.holds
-        pins = is_evidence and _as_assignment(self._machine.tasks.own_cpus(), scenario.problem)
         self._pinned = [replace(baseline, assignment=pins)] if pins else []
         """The baseline as evidence that needs no trial, where the operator had pinned each task."""
         for measurement in (*progress.measurements, *self._pinned):

@@ -11,7 +11,7 @@ from functools import partial
 
 from rtaffinity.model.accepted import Candidate
 from rtaffinity.model.causes import ON_ITS_CPU, Cause, CauseKind
-from rtaffinity.model.delays import Diagnoses, diagnoses_from, has_pinned_itself
+from rtaffinity.model.delays import Diagnoses, diagnoses_from
 from rtaffinity.model.problem import Assignment, Kind, Problem, Role
 from rtaffinity.model.settings import IDLE_LATENCY, SHIELD, Consent, Settings, exclusive_around, shielded_cpus
 from rtaffinity.model.starvation import Starvation, ThreadLoad
@@ -37,9 +37,8 @@ def starved_by_shield(problem: Problem, candidate: Candidate) -> str | None:
     shielded = shielded_cpus(critical, siblings | exclusive_around(critical, problem.exclusive), ordinary)
 
     def moved(thread: ThreadLoad) -> ThreadLoad:
-        stays = thread.task or (thread.priority and not thread.cpus >= ordinary)
         cpus = thread.cpus - shielded or thread.cpus - critical or thread.cpus
-        return thread if stays else replace(thread, cpus=cpus)
+        return thread if thread.task or thread.is_left_alone else replace(thread, cpus=cpus)
 
     threads = (moved(t) for t in problem.threads if not t.task or t.task in candidate.placement)
     return next(iter(Starvation(threads).reasons(candidate.placement)), None)
@@ -131,7 +130,7 @@ def _would_cure(problem: Problem, name: str, value: object, cause: Cause) -> boo
 
 
 def _needs_a_move(problem: Problem, cause: Cause) -> bool:
-    return bool(cause.task) or has_pinned_itself(problem, cause)
+    return bool(cause.task) or any(one.is_left_alone and one.tid == cause.tid for one in problem.threads)
 
 
 def _share(measurement: Measurement, counts: Callable[[Cause], bool]) -> float:

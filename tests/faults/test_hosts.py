@@ -40,7 +40,10 @@ def view_of(machine, *tasks):
 def inspector_of(view, started_on):
     online = frozenset(cpu.id for cpu in view.host.cpus)
     return SimpleNamespace(
-        allowed=lambda _: online, original_cpus=lambda _: frozenset(started_on), at_one_moment=nullcontext
+        allowed=lambda _: online,
+        original_cpus=lambda _: frozenset(started_on),
+        at_one_moment=nullcontext,
+        left_alone_by_shield=lambda _: set(),
     )
 
 

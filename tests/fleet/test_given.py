@@ -39,9 +39,12 @@ def view(tmp_path):
 def load(view, tmp_path):
     def load(text):
         (path := tmp_path / "policy.pl").write_text(text)
-        return PolicyPrescriber(
-            path, view, SimpleNamespace(allowed=lambda _: frozenset(range(4)), at_one_moment=nullcontext)
+        inspector = SimpleNamespace(
+            allowed=lambda _: frozenset(range(4)),
+            at_one_moment=nullcontext,
+            left_alone_by_shield=lambda _: set(),
         )
+        return PolicyPrescriber(path, view, inspector)
 
     return load
 

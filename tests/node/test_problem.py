@@ -52,7 +52,10 @@ def placements(tmp_path):
             follower=SimpleNamespace(real_time_threads=lambda: [*others, *chain(*tasks.values())]),
         )
         inspector = SimpleNamespace(
-            allowed=lambda _: online, original_cpus=lambda _: started_on or online, at_one_moment=nullcontext
+            allowed=lambda _: online,
+            original_cpus=lambda _: started_on or online,
+            at_one_moment=nullcontext,
+            left_alone_by_shield=lambda _: set(),
         )
         space = Space(problem := loaded_problem(view, inspector, usage or {}))
         sets = (problem.placement(space.assignment(row)).values() for row in space)

@@ -186,6 +186,7 @@ def test_a_real_time_thread_with_a_pin_is_left_alone_and_named(placer, stranger,
     (left,) = placer.shield.left
     assert left.startswith(f"thread {pinned} (") and left.endswith("a real-time thread that pinned itself")
     assert (mask(pinned), mask(roaming)) == ({1}, shielded(placer))
+    assert placer.left_alone_by_shield([pinned, roaming, stranger.pid]) == {pinned}
 
     late = stranger.ask("thread", 1)
     until(lambda: placer.follow(members) and mask(late) != {1})

@@ -120,7 +120,16 @@ def test_it_is_recalled_only_while_the_configuration_allows_it():
 
 
 def driver_on(cpu, priority=90):
-    return ThreadLoad(f"thread driver{cpu}", None, priority, 0.1, 0.002, cpus=frozenset({cpu}), tid=100 + cpu)
+    return ThreadLoad(
+        f"thread driver{cpu}",
+        None,
+        priority,
+        0.1,
+        0.002,
+        cpus=frozenset({cpu}),
+        tid=100 + cpu,
+        is_left_alone=True,
+    )
 
 
 @pytest.mark.parametrize(("others", "settings"), [((), set()), (("cron",), {SHIELD})])

@@ -14,6 +14,8 @@ from rtaffinity.linux.topology import CPUS, read_isolated, read_online, read_sib
 from rtaffinity.model.accepted import AcceptedPlacement
 from rtaffinity.model.problem import Role
 from rtaffinity.model.settings import IDLE_LATENCY, SHIELD, describe_settings, shielded_cpus
+from rtaffinity.placement.settings import idle_latency_file
+from rtaffinity.placement.shield_files import WORKQUEUES
 from rtaffinity.text import printable, show_cpus
 
 GLOB_ATOM = re.compile(r"\[(!?)(.[^]]*)]|.", re.DOTALL)
@@ -106,12 +108,12 @@ class Rendering:
         """What the settings write below /sys."""
         files, settings = {}, self.accepted.settings
         if settings.get(SHIELD) is True:
-            files["/sys/devices/virtual/workqueue/cpumask"] = format_cpu_mask(self.unshielded)
+            files[f"/{WORKQUEUES}"] = format_cpu_mask(self.unshielded)
         if IDLE_LATENCY in settings:
             if not isinstance(limit_us := settings[IDLE_LATENCY], int):
                 raise Error(f"nothing was exported: the idle latency {limit_us!r} is not a number")
             for cpu in sorted(self.critical_cpus):
-                files[f"/sys/devices/system/cpu/cpu{cpu}/power/pm_qos_resume_latency_us"] = f"{limit_us:d}"
+                files[str(idle_latency_file(Path("/"), cpu))] = f"{limit_us:d}"
         return files
 
     def notes(self) -> list[str]:

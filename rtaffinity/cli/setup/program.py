@@ -123,7 +123,9 @@ class ChosenProgram:
     def _note(self, accepted: AcceptedPlacement) -> str:
         placement = {task: sorted(cpus) for task, cpus in accepted.placement.items()}
         match = match_keys(self._task.match)
-        return json.dumps({"match": match, "placement": placement, "search": accepted.experience_id})
+        return json.dumps(
+            {"format": 1, "match": match, "placement": placement, "search": accepted.experience_id}
+        )
 
 
 def _choose(selectors: Mapping[str, Any], thread: str | None) -> tuple[TaskConfig, Sequence[Thread]]:
