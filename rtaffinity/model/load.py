@@ -59,6 +59,8 @@ class LoadSample:
     since_s: float
     usage: Mapping[str, Usage]
     load: Load
+    own_running: float = 0.0
+    """CPUs' worth of rtaffinity's own run time."""
 
 
 def mean_load(samples: Sequence[LoadSample]) -> LoadSample:
@@ -71,6 +73,7 @@ def mean_load(samples: Sequence[LoadSample]) -> LoadSample:
         samples[0].since_s,
         {name: mean_usage(s.usage[name] for s in samples if name in s.usage) for name in last.usage},
         {key: fmean(sample.load.get(key, 0.0) for sample in samples) for key in last.load},
+        fmean(sample.own_running for sample in samples),
     )
 
 

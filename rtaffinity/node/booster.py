@@ -9,7 +9,7 @@ import sys
 import time
 
 LOWEST, HIGHEST = 1, 99
-_PROGRESS_NS = 500_000
+_GLANCE_NS = 500_000
 
 
 def _is_runnable(pid: int) -> bool:
@@ -17,8 +17,25 @@ def _is_runnable(pid: int) -> bool:
         return stat.read().rpartition(b") ")[2].startswith(b"R")
 
 
+def _schedule(pid: int, policy: int, priority: int) -> None:
+    os.sched_setscheduler(pid, policy | os.SCHED_RESET_ON_FORK, os.sched_param(priority))
+
+
+def _is_kept_waiting(pid: int, priority: int) -> bool:
+    """A guard that is merely busy must not get ahead of the tasks.
+
+    Linux brings another process's CPU clock up to date only at a tick, or when its policy changes.
+    """
+    policy, twin = (os.SCHED_FIFO, os.SCHED_RR) if priority else (os.SCHED_OTHER, os.SCHED_BATCH)
+    cpu_clock = ~pid << 3 | 2  # As clock_getcpuclockid makes it.
+    _schedule(pid, twin, priority)
+    before_ns = time.clock_gettime_ns(cpu_clock)
+    time.sleep(_GLANCE_NS / 1e9)
+    _schedule(pid, policy, priority)
+    return time.clock_gettime_ns(cpu_clock) - before_ns < _GLANCE_NS / 2 and _is_runnable(pid)
+
+
 def main(timer: int, pid: int, *cpus: int) -> None:
-    cpu_clock, before_ns = ~pid << 3 | 2, 0  # As clock_getcpuclockid makes it.
     os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(HIGHEST))
     os.write(1, b"\n")
     while 0 not in select.select([0, timer], [], [])[0]:
@@ -26,12 +43,14 @@ def main(timer: int, pid: int, *cpus: int) -> None:
             os.read(timer, 8)
         except BlockingIOError:  # The guard has come just in time.
             continue
-        ran_ns, is_boosted = time.clock_gettime_ns(cpu_clock), os.sched_getparam(pid).sched_priority
-        is_starved, before_ns = ran_ns - before_ns < _PROGRESS_NS, ran_ns
-        if (is_runnable := _is_runnable(pid)) or is_boosted:
-            priority = HIGHEST if is_runnable and is_boosted and is_starved else LOWEST
+        priority = os.sched_getparam(pid).sched_priority
+        if priority == HIGHEST:
+            _schedule(pid, os.SCHED_FIFO, LOWEST)
+        elif _is_runnable(pid) and _is_kept_waiting(pid, priority):
             os.sched_setaffinity(pid, cpus)
-            os.sched_setscheduler(pid, os.SCHED_FIFO | os.SCHED_RESET_ON_FORK, os.sched_param(priority))
+            _schedule(pid, os.SCHED_FIFO, HIGHEST if priority else LOWEST)
+        elif priority:
+            _schedule(pid, os.SCHED_OTHER, 0)
 
 
 if __name__ == "__main__":

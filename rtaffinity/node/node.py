@@ -94,7 +94,8 @@ class Node:
         # Latency comes last, so that nothing lies between seeing a stall and ending it.
         tick = self._sampler.read_latency(closely)
         findings = findings if closely else self.sources.diagnose()
-        return replace(tick, sample=sample, invalidations=changes, findings=findings)
+        own_cpus = self.placements.own_cpus
+        return replace(tick, sample=sample, invalidations=changes, findings=findings, own_cpus=own_cpus)
 
     def restore(self) -> None:
         """At a daemon's start or reload, fit the accepted placement to the machine and the configuration.

@@ -25,8 +25,8 @@ class SelfAffinity:
 
     def __init__(self, isolated: Set[int], unshielded: frozenset[int] | None = None) -> None:
         """Before Linux 6.2, a service that starts while any cpuset exists is given the isolated CPUs too."""
-        self._current = frozenset(os.sched_getaffinity(0))
-        self.usable = (ours := unshielded or self._current) - isolated or ours
+        self.cpus = frozenset(os.sched_getaffinity(0))
+        self.usable = (ours := unshielded or self.cpus) - isolated or ours
         self.widen()
 
     def avoid(self, critical: Iterable[Members], crowded: Set[int], children: Iterable[int] = ()) -> None:
@@ -45,14 +45,18 @@ class SelfAffinity:
         """Before a move, which may put a real-time thread that never sleeps on our only CPU."""
         self._move(self.usable, ())
 
+    @property
+    def is_widened(self) -> bool:
+        return os.sched_getaffinity(0) > self.cpus
+
     def restore(self) -> None:
         """After the booster has widened the main thread."""
         with suppress(OSError):
-            os.sched_setaffinity(0, self._current)
+            os.sched_setaffinity(0, self.cpus)
 
     def _move(self, cpus: frozenset[int], children: Iterable[int]) -> None:
-        if cpus != self._current:
-            self._current = cpus
+        if cpus != self.cpus:
+            self.cpus = cpus
             for tid in (*Procfs().tids(os.getpid()), *children):
                 with suppress(OSError):  # It has ended, or those CPUs are offline.
                     os.sched_setaffinity(tid, cpus)
@@ -63,8 +67,9 @@ class TrialPriority:
 
     We run as a favoured ordinary thread, which the critical tasks do not feel. But if a real-time thread
     takes our CPU while the others are busy, the kernel may leave us waiting for a tenth of a second. So each
-    tick winds up a timer. If that runs out, a helper gives us the lowest real-time priority, which moves us
-    to any CPU that ordinary work has. Where there is none, it gives us the highest for a few milliseconds.
+    tick winds up a timer. If that runs out while we wait for a CPU, a helper gives us the lowest real-time
+    priority, which moves us to any CPU that ordinary work has. Where there is none, it gives us the highest.
+    It takes either back after a few milliseconds, so that long work of ours starves no critical task.
     """
 
     def __init__(self, affinity: SelfAffinity) -> None:
@@ -98,7 +103,7 @@ class TrialPriority:
             self._wind_up(0.0 if is_pressed else CLOSE_WATCH_S)
             if self._was_boosted:
                 self._end_boost()
-            self._was_boosted = bool(os.sched_getparam(0).sched_priority)
+            self._was_boosted = bool(os.sched_getparam(0).sched_priority) or self._affinity.is_widened
 
     def close(self) -> None:
         self._stop_booster()

@@ -41,6 +41,10 @@ class KernelPlacements:
         return self._session.memory.accepted if self._placer.accepted else None
 
     @property
+    def own_cpus(self) -> frozenset[int]:
+        return self._self.cpus
+
+    @property
     def external_change(self) -> str | None:
         return next((drift.text for drift in self.drift if drift.kind not in _OF_THE_HOST), None)
 

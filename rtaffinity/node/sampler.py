@@ -22,6 +22,7 @@ class Sampler:
         critical = {task.name for task in view.config.tasks if task.role is Role.CRITICAL}
         self._counters = Counters(critical, cheap_events())
         self._tasks_read_s = self._load_read_s = time.monotonic()
+        self._own_cpu_s = time.process_time()
         self._named = {task.interface.name for task in view.config.tasks if task.interface}
         self._sampler.sample(view.members, self._load_read_s)
         sources.follow(view.members)
@@ -59,4 +60,6 @@ class Sampler:
         nics = [nic for nic in self._view.host.interfaces.values() if nic.driver or nic.name in self._named]
         packets = {nic.name: nic.packets_hz or 0.0 for nic in nics}
         irqs = {nic.name: nic.interrupts_hz or 0.0 for nic in nics}
-        return LoadSample(since_s, usage, describe(usage, packets, irqs))
+        before_s, self._own_cpu_s = self._own_cpu_s, time.process_time()
+        own_running = (self._own_cpu_s - before_s) / (now_s - since_s)
+        return LoadSample(since_s, usage, describe(usage, packets, irqs), own_running)

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rtaffinity.config.units import format_duration
 from rtaffinity.model.accepted import Candidate
@@ -191,10 +191,14 @@ class Guard:
         if not tick.sample or tick.sample.since_s < trial.start_s - WARM_UP_S:
             return None
         trial.loads.append(tick.sample)
-        usage = mean_load(trial.loads).usage
-        for name in sorted(self._job.background.keys() & usage.keys() & trial.usage.keys()):
-            if lost_throughput(trial.usage[name], usage[name], self._job.background[name]):
-                before, after = trial.usage[name].running, usage[name].running
+        mean = mean_load(trial.loads)
+        for name in sorted(self._job.background.keys() & mean.usage.keys() & trial.usage.keys()):
+            usage, cpus = mean.usage[name], trial.candidate.placement.get(name, frozenset())
+            # Watching a trial takes time that the task gets back once the placement is kept.
+            if tick.own_cpus and tick.own_cpus <= cpus and (left := len(cpus) - mean.own_running) > 0:
+                usage = replace(usage, running=usage.running * len(cpus) / left)
+            if lost_throughput(trial.usage[name], usage, self._job.background[name]):
+                before, after = trial.usage[name].running, usage.running
                 text = f"{name} lost throughput: it ran {after:.0%} of a CPU, and {before:.0%} before"
                 return Harm(text, name, tick.now_s - trial.start_s < _SETTLED_S, loss=1 - after / before)
         return None

@@ -67,6 +67,8 @@ class Tick:
     unix_s: float = 0.0
     findings: Mapping[str, Findings] = field(default_factory=dict)
     """Why cycles were late. While the tasks are watched closely, those of the tick before."""
+    own_cpus: frozenset[int] = frozenset()
+    """Where rtaffinity itself may run."""
 
 
 @dataclass(frozen=True)

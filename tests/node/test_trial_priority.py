@@ -21,10 +21,22 @@ def run(code, *prefix):
     return subprocess.run(argv, stdout=subprocess.PIPE, text=True, timeout=60, check=True).stdout.split()
 
 
-def test_a_late_guard_is_boosted_and_the_boost_and_the_helper_end_after_the_trial(root):
+def test_a_guard_that_is_late_with_work_of_its_own_stays_ordinary(root):
+    """With a real-time priority it would starve an ordinary critical task for as long as that work takes."""
     code = """
         priority.hurry(True)
-        while not now(): pass
+        seen, until = [], time.monotonic() + 0.5
+        while time.monotonic() < until:
+            seen.append(bool(now()))
+        print(sum(seen) / len(seen))
+    """
+    assert float(*run(code)) < 0.5
+
+
+def test_the_favour_and_the_helper_end_after_the_trial(root):
+    code = """
+        priority.hurry(True)
+        time.sleep(0.05)
         priority.hurry(False)
         (helper,) = priority.child_pids
         while priority.child_pids:

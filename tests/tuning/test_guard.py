@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 
 from rtaffinity.config.values import Command, Mode, SystemTest, Trials
+from rtaffinity.model.accepted import Candidate
 from rtaffinity.model.batch import Batch
+from rtaffinity.model.load import LoadSample, Usage
+from rtaffinity.tuning.guard import Guard, TrialCost, TrialInForce
 from rtaffinity.tuning.machine import ChangeKind, Invalidation, Tick
 from rtaffinity.tuning.result import Outcome
 from tests.latency.results import parse_result
@@ -182,3 +185,16 @@ def test_a_max_that_the_winner_breaks_while_its_policy_is_learnt_is_not_forgotte
 
     assert machine.in_force and machine.verdict == "unmet"
     assert len(machine.events("max")) == 1
+
+
+@pytest.mark.parametrize(
+    ("own_cpus", "running", "is_harm"), [({1}, 0.7, False), ({1}, 0.35, True), ({1, 2}, 0.7, True)]
+)
+def test_the_time_that_watching_must_take_from_a_task_is_no_loss_to_it(own_cpus, running, is_harm):
+    job = replace(SimulatedMachine(lambda _: GOOD).runner.job, background={"bulk": 0.1})
+    candidate = Candidate({"bulk": 1}, {"bulk": frozenset({1})})
+    trial = TrialInForce(candidate, TrialCost(), {"bulk": Usage(1.0)}, 0.0)
+    sample = LoadSample(0.0, {"bulk": Usage(running, 1 - running)}, {}, own_running=0.3)
+    tick = Tick(1.0, sample=sample, own_cpus=frozenset(own_cpus))
+
+    assert bool(Guard(job).find_harm(trial, tick, {})) == is_harm
