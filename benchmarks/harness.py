@@ -36,9 +36,11 @@ def own_instance() -> Iterator[Path]:
         yield Path(folder)
 
 
-def tune(limit_s: int, environment: Mapping[str, str] | None = None) -> tuple[dict[str, Any], str]:
+def tune(
+    limit_s: int, *options: str, environment: Mapping[str, str] | None = None
+) -> tuple[dict[str, Any], str]:
     """The result of a search on `CONFIG`, and what it printed meanwhile."""
-    command = [sys.executable, "-m", "rtaffinity", "tune", "--json", "--config", str(CONFIG)]
+    command = [sys.executable, "-m", "rtaffinity", "tune", "--json", "--config", str(CONFIG), *options]
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, env=environment) as search:
         try:

@@ -62,7 +62,7 @@ def _by_rtaffinity(scene: CauseScene, pids: Mapping[str, int], is_earlier: bool 
         tasks[loop.name] |= {"deadline": f"{DEADLINE_US}us", "percentile": PERCENTILE}
     config = {"tasks": tasks, "trials": {"window": f"{_WINDOW_S}s", "budget": BUDGET}}
     CONFIG.write_text(json.dumps(config | ({} if is_earlier else {"shield": True})))
-    result, log = tune(_LIMIT_S, _environment(is_earlier))
+    result, log = tune(_LIMIT_S, environment=_environment(is_earlier))
     Path("log").write_text(f"{log}{result['outcome']}: {result['reason']}")
     return result.get("trials", len(re.findall("^trial", log, re.MULTILINE))), result["outcome"] == "met"
 

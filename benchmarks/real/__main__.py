@@ -1,7 +1,8 @@
 """Compares ways to place programs from Debian, by those programs' own figures.
 
-`tests/guest/run --benchmark real` runs it with tuned and a shield over the whole machine. Elsewhere it leaves
-tuned out and shields only its own processes. It then needs root, two CPUs, and
+`tests/guest/run --cpus 2 --benchmark real` runs it with tuned and a shield over the whole machine. Give the
+guest no more CPUs than the host has, or they wait for each other for milliseconds. Elsewhere it leaves tuned
+out and shields only its own processes. It then needs root, two CPUs, and
 `scripts/setup benchmarks gcc iproute2 rt-tests rt-app jackd2 cyclonedds-tools linuxcnc-uspace`.
 """
 
@@ -61,7 +62,7 @@ def _configure(
 
 def _search(folder: Path, verbose: bool) -> None:
     started_s = time.monotonic()
-    result, log = tune(_LONGEST_TUNE_S)
+    result, log = tune(_LONGEST_TUNE_S, "--improve")
     (folder / "state").mkdir(exist_ok=True)
     shutil.copytree(folder / "state", folder / "tuned")
     release()
