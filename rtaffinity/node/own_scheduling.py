@@ -65,7 +65,7 @@ class SelfAffinity:
 class TrialPriority:
     """In a trial, nothing must hold up the guard's next tick. Children do not inherit any of this.
 
-    We run as a favoured ordinary thread, which the critical tasks do not feel. But if a real-time thread
+    We run as a favoured ordinary thread, which real-time tasks do not feel. But if a real-time thread
     takes our CPU while the others are busy, the kernel may leave us waiting for a tenth of a second. So each
     tick winds up a timer. If that runs out while we wait for a CPU, a helper gives us the lowest real-time
     priority, which moves us to any CPU that ordinary work has. Where there is none, it gives us the highest.
@@ -83,13 +83,13 @@ class TrialPriority:
     def child_pids(self) -> list[int]:
         return [self._booster.pid] if self._booster else []
 
-    def hurry(self, in_trial: bool) -> None:
+    def hurry(self, in_trial: bool, may_favour: bool = True) -> None:
         self._in_trial, self._changed_s = in_trial, time.monotonic()
         with suppress(PermissionError):
             if in_trial and not self._booster and not os.sched_getparam(0).sched_priority:
                 os.sched_setscheduler(0, *_ORDINARY)
                 self._start_booster()
-            os.setpriority(os.PRIO_PROCESS, 0, _MOST_FAVOURED if in_trial else self._nice)
+            os.setpriority(os.PRIO_PROCESS, 0, _MOST_FAVOURED if in_trial and may_favour else self._nice)
         self._wind_up(CLOSE_WATCH_S)
 
     def tick(self, is_pressed: bool = False) -> None:

@@ -52,10 +52,13 @@ class KernelPlacements:
         if self._placer.in_force == self._placer.accepted:
             self._session.warn_once(self._overridden_pins(candidate.placement))
         self._self.widen()
-        self.priority.hurry(True)
+        # At the best nice value we would stall an ordinary critical task for as long as the move takes.
+        members = self._view.members
+        running = [members[name] for name in self._critical if members[name]]
+        self.priority.hurry(True, may_favour=all(map(_is_real_time, running)))
         self.exempt()
         try:
-            self._placer.apply(candidate.placement, self._view.members, candidate.settings)
+            self._placer.apply(candidate.placement, members, candidate.settings)
         except BaseException as error:
             self.priority.hurry(False)
             if not isinstance(error, ImmovableIrq):
@@ -136,7 +139,7 @@ class KernelPlacements:
 
     def _avoid_critical_cpus(self) -> None:
         members, placed = self._view.members, self._placer.in_force or {}
-        self._real_time |= {name for name, task in members.items() if any(t.priority for t in task.threads)}
+        self._real_time |= {name for name, task in members.items() if _is_real_time(task)}
         crowded = {cpu for cpu, share in self.reserved.items() if share > _CROWDED}
         crowded = crowded.union(*(placed.get(name, ()) for name in self._real_time))
         self._self.avoid((members[name] for name in self._critical), crowded, self._child_pids)
@@ -149,6 +152,10 @@ class KernelPlacements:
             f"task {name} has a pin of its own: it is overridden, and `release` restores it"
             for name in pinned
         ]
+
+
+def _is_real_time(task: Members) -> bool:
+    return any(thread.priority for thread in task.threads)
 
 
 def _invalidation(drift: Drift) -> Invalidation:

@@ -33,6 +33,32 @@ def test_a_guard_that_is_late_with_work_of_its_own_stays_ordinary(root):
     assert float(*run(code)) < 0.5
 
 
+@pytest.mark.parametrize("is_real_time", [False, True])
+def test_it_takes_the_best_nice_value_only_where_no_critical_task_would_feel_that(root, scene, is_real_time):
+    scene.start("control")
+    if is_real_time:
+        os.sched_setscheduler(scene.processes["control"].pid, os.SCHED_FIFO, os.sched_param(1))
+    config = scene.configure({"control": {"deadline": "200us"}}, mode="enforce")
+    code = f"""
+        from pathlib import Path
+        from rtaffinity import paths
+        from rtaffinity.config import load_config
+        from rtaffinity.model.accepted import Candidate
+        from rtaffinity.node.node import Node
+        from rtaffinity.node.session import open_session
+        from rtaffinity.tuning.guard import TrialCost
+        cpu, config = {scene.cpus[0]}, load_config(Path("{config}"))
+        candidate = Candidate(dict(control=cpu), dict(control=frozenset([cpu])))
+        with open_session(paths.run_dir(), paths.state_dir(), id) as session, Node(config, session) as node:
+            list(node.runner.begin(candidate, "trial", TrialCost(), dict()))
+            print(os.nice(0))
+            node.runner.undo("done")
+            print(os.nice(0))
+    """
+    usual = str(os.nice(0))
+    assert run(code) == ["-20" if is_real_time else usual, usual]
+
+
 def test_the_favour_and_the_helper_end_after_the_trial(root):
     code = """
         priority.hurry(True)
