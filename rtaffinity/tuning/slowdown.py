@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Set
 
 from rtaffinity.config.values import Config
-from rtaffinity.model.goal import Verdict
 from rtaffinity.model.load import LoadSample, Usage
 from rtaffinity.model.members import Members
 from rtaffinity.model.problem import MAX_FILL, Placement, Problem
+from rtaffinity.model.tally import Tally
 from rtaffinity.model.throughput import cpus_needed, demand, exceeds, slowdown_hint
 from rtaffinity.tuning.job import Job
 from rtaffinity.tuning.progress import Progress
@@ -75,20 +75,23 @@ class SlowdownWatch:
         return sum(fill[cpu] for cpu in cpus) > MAX_FILL * max(len(cpus), at_first)
 
 
+def _was_on_course(tally: Tally) -> bool:
+    """A trial that was cut short has no verdict yet, even if it missed far more often than allowed."""
+    return tally.samples > 0 and not tally.over_max and tally.misses <= tally.goal.allowance(tally.samples)
+
+
 def slowdown_advice(problem: Problem, usual: LoadSample, job: Job, progress: Progress) -> str | None:
     losses = [
         (measurement.harm.loss, measurement.harm.task)
         for measurement in progress.measurements
         if measurement.harm
         and measurement.harm.loss
-        and all(
-            tally.samples and tally.verdict is not Verdict.UNMET for tally in measurement.tallies.values()
-        )
+        and all(map(_was_on_course, measurement.tallies.values()))
     ]
     if losses:
         loss, task = min(losses)
         share = min(math.ceil(10 * loss + 0.2), 9) / 10  # With room, as the loss varies.
-        cost = f"a placement kept the deadlines but cost {task} {loss:.0%} of its throughput"
+        cost = f"a placement that might meet the deadlines cost {task} {loss:.0%} of its throughput"
         return f"{cost}; to allow that, add `slowdown: {share:.0%}` to task {task}"
     usage = {name: used for name, used in usual.usage.items() if name not in job.fixed_width}
     if not (hints := slowdown_hint(problem, usage)):

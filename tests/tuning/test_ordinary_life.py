@@ -87,3 +87,13 @@ def test_where_only_the_slowdown_is_in_the_way_the_line_to_add_is_given(slowdown
 
     assert result.outcome is outcome
     assert ("add `slowdown: 50%` to task bulk" in (result.advice or "")) == (outcome is Outcome.UNMET)
+
+
+def test_no_slowdown_is_advised_for_a_placement_that_was_missing_when_it_was_cut_short():
+    missing = Behaviour(miss_rate=0.02, rate_hz=100, bulk=SQUEEZED)
+    machine = SimulatedMachine(only((1, 0), missing, replace(BAD, rate_hz=100)))
+
+    result = machine.search()
+
+    assert any(one.harm and one.harm.loss for one in machine.progress.measurements)
+    assert result.outcome is Outcome.UNMET and "might meet" not in (result.advice or "")
