@@ -156,7 +156,8 @@ class SearchRecord:
 
     @property
     def trial_count(self) -> int:
-        return len(self.trials) + len(self.other_trials)
+        trials = *self.trials, *(other.trial for other in self.other_trials)
+        return sum(not trial.is_baseline for trial in trials)
 
     @property
     def baseline_causes(self) -> Diagnoses:

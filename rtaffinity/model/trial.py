@@ -23,6 +23,8 @@ class Trial:
     causes: Diagnoses = field(default_factory=dict)
     wide: bool = False
     """The tasks that may widen had all the CPUs that the critical ones left."""
+    is_baseline: bool = False
+    """The operator's own pins, as they were before a search. They are evidence, but took no trial."""
 
 
 def futility(

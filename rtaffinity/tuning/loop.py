@@ -369,7 +369,8 @@ class _SearchLoop:
         )
 
     def _trial(self, measurement: Measurement) -> Trial:
-        return measurement.trial(self._scenario.problem, measurement.assignment in self._progress.wide)
+        trial = measurement.trial(self._scenario.problem, measurement.assignment in self._progress.wide)
+        return replace(trial, is_baseline=any(measurement is pinned for pinned in self._pinned))
 
     def _trials(self) -> list[Trial]:
         return [self._trial(measurement) for _, measurement in self._tried]

@@ -127,6 +127,15 @@ def test_the_estimate_of_a_trial_cut_short_is_never_shown(cli):
     assert "It was trial 1: cut short.\n" in cli("explain", "--placement", "control=0,logger=1").stdout
 
 
+def test_the_operators_pins_are_evidence_but_count_as_no_trial(cli):
+    pins = Trial({"control": 1, "logger": 1}, {"control": 8000.0}, is_baseline=True)
+    store(usual(trials=[*trials_at((1, 2), (0, 2)), pins]))
+
+    assert explain(cli)["trials"] == 2
+    assert [trial["number"] for trial in explain(cli)["tried"]] == [1, 2, 0]
+    assert "It was the baseline: " in cli("explain", "--placement", "control=1,logger=1").stdout
+
+
 def test_it_shows_the_held_policy_or_else_the_latest(cli):
     assert (cli("explain").returncode, explain(cli, "--list")) == (1, {"policies": []})
     first = usual()

@@ -62,6 +62,7 @@ def test_pins_that_miss_are_evidence_and_get_no_trial(seed):
     assert (1, 1) not in [cpus for _, cpus in machine.path]
     *tried, last = result.record.trials
     assert (last.assignment, last.latency_us) == (pins, {"control": 600})
+    assert last.is_baseline and result.record.trial_count == len(tried) == machine.progress.trials
     logged = [(trial.numbers["trial"], trial.numbers["assignment"]) for trial in machine.events("trial")]
     assert logged == [(number, trial.assignment) for number, trial in enumerate(tried, 1)]
 

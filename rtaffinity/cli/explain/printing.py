@@ -90,7 +90,7 @@ def _show_evidence(subject: Subject) -> None:
     telling = sorted(trials, key=lambda one: (not one.accepted, not one.covered, not one.latency_us))
     rows = [
         (
-            trial.number,
+            trial.number or "baseline",
             " ".join(f"{name}={trial.assignment[name]}" for name in names[:MAX_PLACED])
             + " ..." * (len(names) > MAX_PLACED),
             *(show_us(trial.latency_us.get(name)) for name in timed),
@@ -242,7 +242,8 @@ def _show_judgement(subject: Subject, judgement: Judgement) -> None:
             say(f"\n  fails: {failure.literal}\n  needs: {failure.phrase}\n  found: {failure.found}")
     if trial := judgement.trial:
         figures = first_of((f"{task} {show_us(us)}" for task, us in trial.latency_us.items()), 4)
-        say(f"\nIt was trial {trial.number}: {trial.ending}" + f", with {figures}" * bool(figures) + ".")
+        name = f"trial {trial.number}" if trial.number else "the baseline"
+        say(f"\nIt was {name}: {trial.ending}" + f", with {figures}" * bool(figures) + ".")
     if judgement.expected:
         say("\nNo trial measured it. These estimates give a range that is right at least nine times in ten.")
         worst = sorted(judgement.expected.items(), key=lambda pair: -pair[1].median_us)

@@ -73,6 +73,7 @@ class TrialResult(StrEnum):
 @dataclass(frozen=True)
 class TrialRow:
     number: int
+    """0 is the baseline."""
     assignment: Assignment
     ending: TrialResult
     latency_us: Mapping[str, float]
@@ -176,11 +177,11 @@ class Subject:
         trials, accepted = self.record.trials, self.record.assignment
         covered = self.evaluator.on(self.trial_rows).any(self.bodies)
         good = self.objective.verdicts(trials, accepted)
-        others = {other.number for other in self.record.other_trials}
-        numbers = [number for number in range(1, self.record.trial_count + 1) if number not in others]
+        others = {other.number for other in self.record.other_trials if not other.trial.is_baseline}
+        numbers = (number for number in range(1, self.record.trial_count + 1) if number not in others)
         return [
             TrialRow(
-                numbers[at],
+                0 if trial.is_baseline else next(numbers),
                 trial.assignment,
                 ending := _ending(trial, good[at]),
                 trial.latency_us if ending in (TrialResult.GOOD, TrialResult.SLOW) else {},
@@ -203,7 +204,8 @@ class Subject:
             ending = _ending(trial, is_good=True)
             tails = first_of((f"{task} {format_duration(us)}" for task, us in trial.latency_us.items()), 4)
             result = tails if ending is TrialResult.GOOD else ending
-            return f"Trial {other.number} was {show_assignment(trial.assignment)} {how}: {result}."
+            name = "The baseline" if trial.is_baseline else f"Trial {other.number}"
+            return f"{name} was {show_assignment(trial.assignment)} {how}: {result}."
 
         return list(map(sentence, self.record.other_trials))
 

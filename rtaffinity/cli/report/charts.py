@@ -221,7 +221,7 @@ class ProgressChart:
 
 
 def progress_chart(subject: Subject, scale: ScoreScale) -> ProgressChart | None:
-    trials = subject.trials
+    trials = [trial for trial in subject.trials if trial.number]  # The baseline has a line of its own.
     if not trials:
         return None
     points = [
