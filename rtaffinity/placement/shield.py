@@ -235,7 +235,7 @@ class ShieldWriter:
         if is_beyond_reach(birth):
             return
         is_inside = threads.scope is None or (tid in threads.scope and not birth.is_kernel)
-        is_inside &= not is_named
+        is_inside &= not (is_named or threads.polls_own_interface(birth))
         known = entries[tid][1] if tid in entries and entries[tid][0] == birth.start_ticks else None
         original = threads.inherited(tid, birth, mask)
         if not original:

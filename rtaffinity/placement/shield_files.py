@@ -59,6 +59,8 @@ class KernelMasks:
         of_tasks = {irq_file(n): one for n, one in record.irqs.items() if one.given}
         before, files = entry.files, {}
         for name, label, is_exempt in self._names():
+            if name.endswith("/rps_cpus") and name not in before:
+                self._follow_rename(before, name)
             if name in of_tasks:
                 files[name] = MaskFile(format_mask(of_tasks[name].original))
             elif found := self._read(name):  # An empty mask steers no packets.
@@ -76,6 +78,13 @@ class KernelMasks:
                     files[name].given.append(format_mask(target))
                     self._due[name] = target
         entry.files = files
+
+    def _follow_rename(self, files: dict[str, MaskFile], name: str) -> None:
+        """An interface that is renamed keeps the mask that we gave it, and its entry must go along."""
+        queue, found = name.partition("/queues/")[2], format_mask(self._read(name))
+        alike = (old for old, file in files.items() if found in file.given and old.endswith(f"/{queue}"))
+        if old := next((old for old in alike if not (self._kernel.root / old).exists()), None):
+            files[name] = files.pop(old)
 
     def write(self, change: WritePass) -> None:
         due, self._due = self._due, {}

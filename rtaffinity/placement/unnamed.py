@@ -98,7 +98,14 @@ class UnnamedThreads:
         birth, mask = self._kernel.stat(tid), get_mask(tid)
         if not (birth and mask) or _serves_interrupt(birth):
             return False
-        return bool(self.why_left_alone(birth, self.original(tid, birth, mask)))
+        return self.polls_own_interface(birth) or bool(
+            self.why_left_alone(birth, self.original(tid, birth, mask))
+        )
+
+    def polls_own_interface(self, birth: Stat) -> bool:
+        """With threaded NAPI, a kernel thread `napi/INTERFACE-ID` receives a critical task's packets."""
+        stems = tuple(f"napi/{interface}-" for interface in self._record.own_interfaces)
+        return birth.is_kernel and birth.name.startswith(stems)
 
     def why_left_alone(self, birth: Stat, original: Original) -> str | None:
         if birth.policy in REAL_TIME_POLICIES and self.is_own_pin(original):

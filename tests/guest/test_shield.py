@@ -117,6 +117,24 @@ def test_a_link_that_goes_down_holds_up_no_trial(placer, motion, nic_irq):
     assert changes(before) == {}
 
 
+def test_the_napi_threads_of_a_tasks_own_interface_stay(placer, motion):
+    def on_cpu_1():
+        napi = {name: cpus for (_, name), cpus in kernel_threads().items() if name.startswith("napi/")}
+        return {name[5:].rpartition("-")[0] for name, cpus in napi.items() if 1 in cpus}
+
+    threaded = "echo {} | tee /sys/class/net/enet[01]/threaded"
+    sh(threaded.format(1))
+    try:
+        placer.exempt(set(), frozenset(), frozenset({"enet0"}))
+        assert on_cpu_1() == {"enet0", "enet1"}
+        shield(placer, motion, 1)
+        assert on_cpu_1() == {"enet0"}
+        placer.release()
+        assert on_cpu_1() == {"enet0", "enet1"}
+    finally:
+        sh(threaded.format(0))
+
+
 def test_the_system_keeps_a_cpu(placer, motion):
     before, ordinary = machine(), frozenset(range(4)) - isolated_cpus()
     placer.apply({"control": ordinary}, {"control": motion.whole(critical=True)}, {"shield": True})

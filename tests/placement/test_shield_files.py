@@ -124,6 +124,20 @@ def test_an_interrupt_that_someone_moves_back_is_reported_and_left(tree, writer,
     assert changed() == {IRQ.format(7): "4", RPS.format("lo"): "6"}
 
 
+@pytest.mark.parametrize("is_followed", [False, True])
+def test_an_interface_that_is_renamed_gets_its_steering_back(tree, writer, is_followed):
+    with writer() as placer:
+        placer.apply({"control": on(2)}, CONTROL, {"shield": True})
+        placer.accept()
+        (tree / "sys/class/net/eth0").rename(tree / "sys/class/net/arm")
+        write(tree, {RPS.format("new"): "2"})
+        if is_followed:
+            placer.follow(CONTROL)
+        placer.release()
+    shown = {name: (tree / RPS.format(name)).read_text().strip() for name in ("arm", "eth1", "new")}
+    assert shown == {"arm": "c", "eth1": "e", "new": "2"}
+
+
 @pytest.mark.parametrize("named", [False, True])
 def test_a_new_interrupt_that_cannot_move_holds_up_neither_a_trial_nor_the_release(tree, writer, named):
     """Its CPUs are those of the shield's default, so it seems to have inherited them."""
