@@ -1,4 +1,7 @@
-"""The real daemon among restless tasks and clients. Fails if it grows or dies. Needs root and two CPUs."""
+"""The real daemon among restless tasks and clients. Fails if it grows or dies. Needs root and two CPUs.
+
+It explains a traced loop's late cycles, and keeps a shield over a cgroup with a restless stranger in it.
+"""
 
 import json
 import os
@@ -19,7 +22,7 @@ import click
 import numpy as np
 import psutil
 
-from benchmarks.harness import cpu_s, eventually, free_port, open_scene, start_daemon
+from benchmarks.harness import cpu_s, eventually, free_port, open_scene, own_cgroup, start_daemon
 from benchmarks.replies import scrape
 from rtaffinity import control, paths
 from rtaffinity.errors import Error
@@ -28,6 +31,7 @@ from rtaffinity.placement.kernel import Hierarchy
 
 WORKER = Path(__file__).with_name("restless.py")
 WORKERS = ("pump", "fan")
+STRANGER = "stranger"
 LOADS = list(product((50, 150, 400), repeat=len(WORKERS)))
 """Each worker's wake-ups per second. They show a change of load at far less cost than burning a CPU does."""
 WARM_UP_SHARE = 0.25
@@ -53,6 +57,7 @@ ALLOWED_GROWTH = Sample(4, 2, 2, 0, 0, 0, 8, 64)
 
 class Soak:
     def __init__(self, cleanup: ExitStack, seed: int) -> None:
+        self._cgroup = cleanup.enter_context(own_cgroup())
         self.scene, self._port, self._random = open_scene(cleanup), free_port(), random.Random(seed)
         self._good_cpus = {load: [self._random.choice(self.scene.cpus)] for load in LOADS}
         self._load = LOADS[0]
@@ -61,7 +66,7 @@ class Soak:
         self._heard_s = 0.0
         cleanup.callback(self._hang_up, 0)
         self._set_load()
-        for task in ("control", "loop", *WORKERS):
+        for task in ("control", "loop", STRANGER, *WORKERS):
             self._start(task)
         self._first_state = self.scene.kernel_state()
         self._configure()
@@ -101,6 +106,11 @@ class Soak:
             yield f"{unanswered} calls got no answer"
         if not self.events["result"]:
             yield "no search came to an end"
+        if not self.events["(calls under the shield)"]:
+            yield "the shield was never seen"
+        self.events["(explained)"] = control.call("Diagnosis")["tasks"]["loop"]["explained"]
+        if not self.events["(explained)"]:
+            yield "no late cycle was explained"
         eventually(
             lambda: all(self.daemon.status()["tasks"][name]["samples"] for name in ("control", "loop"))
         )
@@ -121,6 +131,8 @@ class Soak:
             old.kill()
             old.wait()
         scene.processes[task] = subprocess.Popen([sys.executable, WORKER, self._control_file(task)])
+        if task == STRANGER:
+            self._cgroup.add(scene.processes[task].pid)
 
     def _control_file(self, task: str) -> Path:
         return Path(self.scene.folder, f"{task}.json")
@@ -129,14 +141,15 @@ class Soak:
         tasks: dict[str, Any] = {
             task: {"match": {"cmdline": f"* {self._control_file(task)}"}} for task in ("loop", *WORKERS)
         }
-        tasks["loop"] |= {"deadline": "1s", "percentile": 90, "latency": "wakeup"}
+        tasks["loop"] |= {"deadline": "500us", "percentile": 75, "latency": "wakeup"}
         tasks["control"] = {"deadline": "250us"}
         trials = {"budget": self._random.randint(20, 40)}
-        self.scene.configure(tasks, mode="tune", metrics=self._port, trials=trials)
+        shield = {"within": str(self._cgroup), "always": True}
+        self.scene.configure(tasks, mode="tune", metrics=self._port, trials=trials, shield=shield)
 
     def _set_load(self) -> None:
         self.scene.control("control", cpus=self._good_cpus[self._load])
-        for task, rate in zip(("loop", *WORKERS), (200, *self._load), strict=True):
+        for task, rate in zip(("loop", STRANGER, *WORKERS), (200, 10, *self._load), strict=True):
             self.scene.control(task, wakeups_per_s=rate)
 
     def _change_load(self) -> None:
@@ -158,9 +171,10 @@ class Soak:
             control.call("Retune")
 
     def _ask(self) -> None:
-        method = self._random.choice(("Status", "Status", "Policy", "Watch"))
-        next(control.follow(method))
+        method = self._random.choice(("Status", "Status", "Policy", "Watch", "Diagnosis", "Record"))
+        reply = next(control.follow(method))
         self.events["(calls)"] += 1
+        self.events["(calls under the shield)"] += bool(reply.get("shield"))
 
     def _misbehave(self) -> None:
         """Clients that say nothing or nonsense, or watch and never read. More stay than the daemon admits."""
