@@ -1,13 +1,14 @@
 """What each command and socket call costs, on a small input and a large one. Needs root and two CPUs.
 
-The large input has 256 CPUs, 2,000 IRQs, 200 tasks, 20,000 threads, and a full database and history.
-The commands that act on this machine see its own CPUs and IRQs, and `tune` is given one short trial.
-`demo` has no input: see benchmarks.demo. The table is Markdown.
+The large input has 256 CPUs, 2,000 IRQs, 200 tasks, 20,000 threads, ten traced 1 kHz loops, and a full
+database and history. The commands that act on this machine see its own CPUs and IRQs, and `tune` is
+given one short trial. `demo` has no input: see benchmarks.demo. The table is Markdown.
 """
 
 import json
 import os
 import random
+import shutil
 import signal
 import socket
 import subprocess
@@ -26,7 +27,7 @@ from typing import Any, NamedTuple
 import click
 
 from benchmarks.follow import crowd
-from benchmarks.harness import cpu_s, eventually, free_port, open_scene, start_daemon
+from benchmarks.harness import cpu_s, eventually, free_port, open_scene, own_cgroup, start_daemon
 from benchmarks.replies import scrape
 from rtaffinity import control, paths
 from rtaffinity.linux.procfs import cpu_time_ns
@@ -50,13 +51,14 @@ class Size(NamedTuple):
     trials: int
     scenarios: int
     decisions: int
+    loops: int
     rows: int
     """Of a trace, and examples to learn from."""
 
 
 SIZES = {
-    "small": Size(4, 20, 4, 100, 10, 2, 10, 200),
-    "large": Size(256, 2000, 200, 20_000, 40, 128, 1000, 20_000),
+    "small": Size(4, 20, 4, 100, 10, 2, 10, 1, 200),
+    "large": Size(256, 2000, 200, 20_000, 40, 128, 1000, 10, 20_000),
 }
 
 
@@ -66,8 +68,8 @@ class Cost(NamedTuple):
     wall_ms: float
 
 
-def command(folder: Path, line: str) -> Cost:
-    """A command that fails has done less than its job, so that ends the benchmark."""
+def command(folder: Path, line: str, status: int = 0) -> Cost:
+    """A command that exits with another status has done less than its job, so that ends the benchmark."""
     is_endless = line == "watch"
     with TemporaryFile() as errors:
         started_s, argv = time.monotonic(), [sys.executable, "-m", "rtaffinity", *line.split()]
@@ -76,9 +78,9 @@ def command(folder: Path, line: str) -> Cost:
             if process.stdout:
                 process.stdout.readline()
                 os.kill(process.pid, signal.SIGINT)
-            _, status, used = os.wait4(process.pid, 0)
+            _, ending, used = os.wait4(process.pid, 0)
         wall_s = time.monotonic() - started_s
-        if status:
+        if os.waitstatus_to_exitcode(ending) != status:
             errors.seek(0)
             raise click.ClickException(f"`rtaffinity {line}` failed: {errors.read().decode()}")
     return Cost(f"`{line.partition(' --config')[0]}`", 1e3 * (used.ru_utime + used.ru_stime), 1e3 * wall_s)
@@ -192,10 +194,39 @@ def live(scene: Any, size: Size, cleanup: ExitStack) -> Iterator[Cost]:
     Memory(paths.run_dir(), paths.state_dir(), searches.fail).set_pause(None)
     # It misses its deadline until it is placed, so `tune` places every thread and `release` undoes that.
     scene.control("control", cpus=scene.cpus[:1], slow_us=2e6)
-    yield from (command(folder, line) for line in (f"tune {config}", "release"))
+    yield from (
+        command(folder, line) for line in (f"tune {config}", f"export --format tuned {config}", "release")
+    )
 
 
-PARTS = {part.__name__: part for part in (files, stored, live)}
+def traced(scene: Any, size: Size, cleanup: ExitStack) -> Iterator[Cost]:
+    folder, plant = scene.folder, cleanup.enter_context(own_cgroup())
+    for pid in cleanup.enter_context(crowd(size.tasks, size.threads // size.tasks, busy=0)):
+        plant.add(pid)
+    # Under a name of its own, so that no other cyclictest is matched.
+    program = shutil.copy("/usr/bin/cyclictest", folder / (name := f"loop{os.getpid()}"))
+    tasks = {}
+    for number in range(size.loops):
+        loop = subprocess.Popen([program, "--default-system", "-qp1", "-D10m"], stdout=subprocess.DEVNULL)
+        cleanup.enter_context(loop)
+        cleanup.callback(loop.kill)
+        # Nearly every cycle is late, so the daemon has a diagnosis to give.
+        match = {"pid": loop.pid, "policy": "fifo"}
+        tasks[f"loop{number}"] = {"match": match, "deadline": "10us", "latency": "response"}
+    time.sleep(1)
+    selected = f"--name {name} --deadline 1s"
+    for line in (f"diagnose {selected} --for 4s", f"tune {selected} --window 4s"):
+        yield command(folder, line)._replace(what=f"`{line.replace(selected, '--name NAME')}`")
+    scene.configure(tasks, shield={"within": str(plant)})
+    yield command(folder, f"check --config {scene.config.name}")._replace(what="`check`, with the shield")
+    pid = start_daemon(cleanup, scene).process.pid
+    eventually(lambda: all(control.call("Diagnosis")["tasks"].get(task, {}).get("worst") for task in tasks))
+    yield from (call(pid, 0, method, repeats=9) for method in ("Diagnosis", "Record"))
+    yield command(folder, "diagnose --trace worst.json", status=1)
+    yield from (command(folder, line) for line in ("report --record", "reset"))
+
+
+PARTS = {part.__name__: part for part in (files, stored, live, traced)}
 
 
 @click.command(help=__doc__)
