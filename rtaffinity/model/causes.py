@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 RT_THROTTLING = "RT throttling"
 A_STOP = "a stop signal or a debugger"
+X86_VECTORS = "local_timer", "reschedule", "call_function", "call_function_single", "thermal_apic"
+PER_CPU_INTERRUPTS = *X86_VECTORS, "arch_timer", "IPI"
 MAX_CAUSES = 24
 _MAX_DELAYS, _MAX_STEPS = 4, 48
 

@@ -4,7 +4,16 @@ from collections.abc import Iterable
 from typing import Any
 
 from rtaffinity.config.units import format_duration
-from rtaffinity.model.causes import A_STOP, ON_ITS_CPU, Cause, CauseKind, Findings, Incident, Step
+from rtaffinity.model.causes import (
+    A_STOP,
+    ON_ITS_CPU,
+    PER_CPU_INTERRUPTS,
+    Cause,
+    CauseKind,
+    Findings,
+    Incident,
+    Step,
+)
 
 LIFT_QUOTA = "Lift the CPU quota (cpu.max, CPUQuota= or the container's limit). No placement cures it."
 
@@ -42,6 +51,11 @@ def remedy(cause: Cause) -> str:
             return "Put the two on different CPUs, or give the late thread the higher priority."
         case CauseKind.THREAD:
             return "Put the two on different CPUs, or give the late thread a real-time priority."
+        case CauseKind.IRQ if cause.culprit in PER_CPU_INTERRUPTS:
+            return (
+                "Every CPU has this interrupt, so it cannot be moved. Keep other work off the CPU. "
+                "In a virtual machine, the hypervisor may have taken the time."
+            )
         case CauseKind.IRQ | CauseKind.SOFTIRQ:
             return "Move that interrupt, or the work that raises it, to another CPU, or move the late thread."
         case CauseKind.BLOCKED if cause.inversion:

@@ -29,7 +29,8 @@ def say_diagnosis(result: Data) -> None:
     since_s = result.get("since_s")
     if not result["tasks"]:
         say("The daemon measures no task, so there is nothing to explain. Give one a `deadline`, and reload.")
-    for number, (name, task) in enumerate(result["tasks"].items()):
+    worst_first = sorted(result["tasks"].items(), key=lambda pair: _lateness(pair[1]), reverse=True)
+    for number, (name, task) in enumerate(worst_first):
         say("\n" * bool(number) + printable(headline(name, task)), bold=True)
         if task["samples"] and task["remark"]:
             say(printable(f"Note: {task['remark']}."))
@@ -55,6 +56,11 @@ def live_table(result: Data, seconds: float) -> Table:
         cells = name, f"{task['samples']:,}", late, show_us(task["max_us"]) or "-", *cause
         table.add_row(*(Text(printable(cell)) for cell in cells))
     return table
+
+
+def _lateness(task: Data) -> tuple[bool, float]:
+    """Whether it missed a deadline, and how much its slowest cycle took beyond a usual one."""
+    return bool(task["deadline_us"] and task["late"]), (task["max_us"] or 0) - (task["median_us"] or 0)
 
 
 def _say_causes(task: Data) -> None:

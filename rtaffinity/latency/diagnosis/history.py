@@ -27,9 +27,9 @@ from rtaffinity.latency.trace.ring import (
     keep_registered,
 )
 from rtaffinity.linux.tracepoints import Tracepoint, read_tracepoints
+from rtaffinity.model.causes import X86_VECTORS
 from rtaffinity.model.members import Thread
 
-_VECTORS = "local_timer", "reschedule", "call_function", "call_function_single", "thermal_apic"  # Of x86.
 _TRACEPOINTS = {
     "sched/sched_switch": (
         timeline.SWITCH,
@@ -39,8 +39,8 @@ _TRACEPOINTS = {
     "sched/sched_migrate_task": (timeline.MIGRATE, "pid orig_cpu dest_cpu"),
     "irq/irq_handler_entry": (timeline.IRQ, "name"),
     "irq/irq_handler_exit": (timeline.IRQ_EXIT, ""),
-    **{f"irq_vectors/{vector}_entry": (timeline.IRQ, "") for vector in _VECTORS},
-    **{f"irq_vectors/{vector}_exit": (timeline.IRQ_EXIT, "") for vector in _VECTORS},
+    **{f"irq_vectors/{vector}_entry": (timeline.IRQ, "") for vector in X86_VECTORS},
+    **{f"irq_vectors/{vector}_exit": (timeline.IRQ_EXIT, "") for vector in X86_VECTORS},
     "irq/softirq_entry": (timeline.SOFTIRQ, "vec"),
     "irq/softirq_exit": (timeline.SOFTIRQ_EXIT, ""),
     "workqueue/workqueue_execute_start": (timeline.WORK, "function"),
