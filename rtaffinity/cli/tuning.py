@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 
 from rich.console import Console
@@ -133,9 +134,12 @@ class ForegroundSearch:
             has_limit = before.tallies[name].goal.limit_us
             what = f"{name} was late" if has_limit else f"the slowest cycles of {name} were slow"
             say(printable(f"Before the search, {what} mostly because {describe_cause(cause)}."))
-            is_cured = self.result.winner and not self.exit_status
-            if not is_cured:
+            if not self.result.winner:
                 say(remedy(cause))
+        if self.result.winner and self.exit_status:
+            for name, found in islice(self.result.winner.main_findings().items(), 1):
+                say(printable(f"Now {name} is late mostly because {describe_cause(found.causes[0])}."))
+                say(remedy(found.causes[0]))
 
     def _late_cycles(self) -> str | None:
         """A deadline holds at a percentile, so `met` does not say that no cycle was late."""

@@ -50,7 +50,11 @@ def tune(node: Node, progress: Progress, on_tick: Callable[[], None], improve: b
             except StopIteration as end:
                 result: Result = end.value
                 return result
-    raise Error(f"stopped by {signal.Signals(caught.pop()).name}; every task is back where it was")
+    remedy = "only a search that ends by itself keeps its best placement; `trials.budget` makes it end sooner"
+    raise Error(
+        f"stopped by {signal.Signals(caught.pop()).name}; every task is back where it was",
+        remedy if progress.trials > 1 else None,
+    )
 
 
 @contextmanager

@@ -27,6 +27,7 @@ from rtaffinity.tuning.machine import (
 from rtaffinity.tuning.measurement import Measurement
 from rtaffinity.tuning.measurer import Measurer
 from rtaffinity.tuning.progress import Progress
+from rtaffinity.tuning.remedies import describe
 from rtaffinity.tuning.result import Outcome, Result
 from rtaffinity.tuning.runner import TrialRunner
 from rtaffinity.tuning.settings import SettingsChooser, causes_to_start_from, starved_by_shield
@@ -413,7 +414,7 @@ class _SearchLoop:
             "best": best.assignment,
             "is_best": best is measurement,
         }
-        self._machine.log(Decision(event, str(measurement), numbers))
+        self._machine.log(Decision(event, f"{measurement}{_why_dropped(measurement)}", numbers))
 
     def _hold(self, candidate: Candidate, plan: WindowPlan, twice: bool = False) -> Steps[Measurement]:
         """A whole window. A narrow pass, or one after a failure, may be luck and needs a second."""
@@ -485,6 +486,12 @@ def _as_assignment(own: Placement, problem: Problem) -> Assignment | None:
     )
     is_whole = all(task.width == 1 and pins.get(task.name) in ids for task in problem.tasks)
     return {task.name: pins[task.name] for task in problem.tasks} if is_whole else None
+
+
+def _why_dropped(measurement: Measurement) -> str:
+    found = next(iter(measurement.main_findings().values()), None)
+    is_dropped = measurement.ending is Ending.DROPPED
+    return f", mostly because {describe(found.causes[0])}" if found and is_dropped else ""
 
 
 def _numbers(measurement: Measurement) -> dict[str, object]:

@@ -120,6 +120,7 @@ def test_the_placement_of_other_tasks_is_not_given_back(scene, cli, daemon, prog
         (("--name", "no such program", "--config", "x.yaml"), 2, "either --config"),
         (("--name", "no such program", "--unit", "x"), 2, "only one of"),
         (("--config", "x.yaml", "--deadline", "1ms"), 2, "need one of"),
+        (("--name", "no such program", "--percentile", "0.99"), 2, "looks like a fraction"),
         (("--name", "no such program", "--shield-within", "/nonexistent"), 2, "there is no cgroup"),
     ],
 )

@@ -14,7 +14,7 @@ def test_only_a_background_task_is_confined_and_check_says_so(cli, scene):
     scene.start("control", cpus=[second])
     scene.start("logger")
     scene.configure({"control": DEADLINE, "logger": {"cpus": [second]}})
-    assert "A cpuset would confine logger, so" in cli("check", "--config", scene.config).stdout
+    assert "A cpuset would confine logger. " in cli("check", "--config", scene.config).stdout
 
     assert tune(cli, scene)[1]["assignment"] == {"control": second, "logger": second}
 

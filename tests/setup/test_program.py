@@ -94,8 +94,12 @@ def test_a_pid_becomes_a_match_that_outlasts_a_restart_unless_it_has_a_twin(star
 
 def test_the_options_arrive_unrounded(start):
     start(name := unique())
-    config = ChosenProgram({"name": name}, None, 1234.5, shield=True, window_us=2e6).config
-    assert (config.tasks[0].deadline_us, config.trials.window_s) == (1234.5, 2)
+    config = ChosenProgram({"name": name}, None, 1234.5, shield=True, window_us=2e6, percentile=99.5).config
+    assert (config.tasks[0].deadline_us, config.tasks[0].percentile, config.trials.window_s) == (
+        1234.5,
+        99.5,
+        2,
+    )
     assert config.consent.optional["shield"] is True
 
     [task] = (config := ChosenProgram({"name": name}, None).config).tasks

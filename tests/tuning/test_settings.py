@@ -35,6 +35,13 @@ def tried(machine):
     return [set(one.numbers["settings"]) for one in machine.events("trial")]
 
 
+def test_a_dropped_trial_says_why_it_was_late():
+    machine = SimulatedMachine(lambda _: BAD)
+    blame(machine, lambda: (Cause(CauseKind.THREAD, "backup", excess_us=900, cpu=1),))
+    machine.search()
+    assert machine.events("trial")[0].reason.endswith(", mostly because backup ran on CPU 1")
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_jobs_on_every_cpu_are_met_by_the_second_trial(seed):
     machine = machine_with(OPTIONAL, needing(SHIELD), seed=seed, cpus=4)

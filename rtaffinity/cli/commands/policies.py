@@ -152,6 +152,8 @@ def import_(file: Path | None, as_start: bool, forget: bool, config_path: Path, 
 
     A daemon in mode enforce then holds it with no trials. FILE, or - for standard input, is read as data
     and never run. A policy from other hardware is refused, except with --as-start.
+
+    A policy by hand can be one line, such as `assign(Control, Camera) :- Control = 3, Camera = 0.`
     """
     if forget == bool(file) or (forget and as_start):
         raise click.UsageError("give either FILE or --forget")

@@ -164,10 +164,25 @@ def check(config_path: Path, as_json: bool) -> None:
     sys.exit(1 if review.has_errors else 0)
 
 
+def _percentile(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
+    from rtaffinity.config.notation import parse_percentile
+
+    try:
+        return None if text is None else parse_percentile(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
 @click.command("tune")
 @selector_options("Tune")
 @config_option
-@duration_option("--deadline", "deadline_us", "The limit on the p99.9. Without one, the lowest tail wins.")
+@duration_option("--deadline", "deadline_us", "The limit on the latency. Without one, the lowest tail wins.")
+@click.option(
+    "--percentile",
+    callback=_percentile,
+    metavar="PERCENT",
+    help="The share of the cycles that counts. The default is 99.9.",
+)
 @click.option("--shield", is_flag=True, help="Let the search keep everything else off the program's CPUs.")
 @click.option("--shield-within", metavar="CGROUP", help="The same, for only the processes in this cgroup.")
 @duration_option("--window", "window_us", "The longest time for which one placement is measured.")
@@ -177,6 +192,7 @@ def tune(
     config_path: Path,
     thread: str | None,
     deadline_us: float | None,
+    percentile: float | None,
     shield: bool,
     shield_within: str | None,
     window_us: float | None,
@@ -202,14 +218,14 @@ def tune(
     if selectors or thread is not None:
         if has_file:
             raise click.UsageError("give either --config, or one of --pid, --name, --unit and --thread")
-        program = ChosenProgram(selectors, thread, deadline_us, shield, shield_within, window_us)
+        program = ChosenProgram(selectors, thread, deadline_us, shield, shield_within, window_us, percentile)
         say(program.introduction, err=True)
         tuned = _search(program.config, improve=improve, check=program.refuse_to_displace)
         program.remember(tuned.accepted)
-    elif deadline_us or shield or shield_within is not None or window_us:
+    elif deadline_us or percentile or shield or shield_within is not None or window_us:
         raise click.UsageError(
-            "--deadline, --shield, --shield-within and --window need one of --pid, --name, --unit and "
-            "--thread; a configuration has keys for them"
+            "--deadline, --percentile, --shield, --shield-within and --window need one of --pid, --name, "
+            "--unit and --thread; a configuration has keys for them"
         )
     else:
         tuned = _search(load_config(config_path), improve=improve)

@@ -43,7 +43,8 @@ def say_diagnosis(result: Data) -> None:
         if task["late"] and not task["explained"]:
             say("No cause is known, as the events of those cycles were gone before they could be read.")
     if since_s and result["tasks"]:
-        say(f"\nThis is what the daemon has seen since {local_time(since_s)}.")
+        say(f"\nThis is all that the daemon has seen since {local_time(since_s)}, under any placement.")
+        say("A cause in it may be cured by now. `rtaffinity status` names the one of the latest misses.")
 
 
 def live_table(result: Data, seconds: float) -> Table:

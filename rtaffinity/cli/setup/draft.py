@@ -127,9 +127,10 @@ def _task(one: Proposed, nics: list[str], why_no_tracing: str | None) -> Iterato
     if one.period_us:
         deadline = format_duration(one.period_us / 2).replace(" ", "").replace("µ", "u")
         period = format_duration(one.period_us)
-        yield f"  #deadline: {deadline}  # on p99.9: half its period, which looks like {period}"
+        yield f"  #deadline: {deadline}  # half its period, which looks like {period}"
     else:
-        yield "  #deadline: 1ms  # on p99.9; only an example, as it showed no period"
+        yield "  #deadline: 1ms  # only an example, as it showed no period"
+    yield "  #percentile: 99.9  # the share of the cycles that must keep the deadline"
     if nics:
         yield f"  #interface: {yaml_scalar(nics[0])}  # if this carries its traffic"
 

@@ -100,8 +100,8 @@ def _say_tasks(tasks: dict[str, MatchedTask]) -> None:
             say(f"Placing {name} would override a pin, which `release` restores: {printable(pins)}.")
     if confined := first_of(name for name, task in tasks.items() if task.confined):
         say(
-            f"A cpuset would confine {printable(confined)}, so a new pin to other CPUs would fail there. "
-            "A critical task can always pin itself."
+            f"A cpuset would confine {printable(confined)}. That matters only if such a program later pins "
+            "itself to other CPUs, which would fail. A critical task can always pin itself."
         )
     say()
 

@@ -49,6 +49,7 @@ class ChosenProgram:
         shield: bool = False,
         shield_within: str | None = None,
         window_us: float | None = None,
+        percentile: float | None = None,
     ) -> None:
         """`selectors` holds at most one of `pid`, `name` and `unit`. Raises Error if nothing matches."""
         if shield_within is not None:
@@ -59,6 +60,8 @@ class ChosenProgram:
         task, self._threads = _choose(selectors, thread)
         lines = ["mode: enforce", "tasks:", f"  {task.name}:", f"    match: {_flow(task.match)}"]
         lines.append(f"    deadline: {_duration(deadline_us)}" if deadline_us else "    role: critical")
+        if percentile:
+            lines.append(f"    percentile: {percentile}")
         if shield_within:
             lines.append(f"shield: {{within: {yaml_scalar(shield_within)}}}")
         elif shield:
