@@ -46,7 +46,7 @@ class Policy:
     def evidence(self) -> str:
         """How much of it was measured and how much is inferred."""
         if self.precision is None:
-            return "No trial lies behind this rule."
+            return "None of it was measured."
         fit = f"{self.measured or 'none'} fit{'s' * (self.measured <= 1)} this rule"
         tried = f"Of the placements tried, {fit} and {self.excluded or 'none'} failed."
         if self.inferred == 0:

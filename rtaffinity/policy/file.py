@@ -38,7 +38,10 @@ class PolicyFile:
 
     @property
     def digest(self) -> str:
-        """Equal for files that differ only in their layout and comments."""
+        """Equal for files that differ only in their layout and comments.
+
+        `held.json` stores it, so a change to the wording of `text` makes an upgrade place the tasks anew.
+        """
         return f"{zlib.crc32(self.text().encode()):08x}"
 
     def text(self) -> str:

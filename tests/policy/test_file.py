@@ -38,6 +38,15 @@ def test_a_rule_may_be_written_as_people_write(tmp_path, text):
     assert load_policy_file(path, HOST).policy.clauses == (CLAUSE,)
 
 
+@pytest.mark.parametrize(
+    ("clause", "digest"),
+    [(CLAUSE, "16afcdc5"), ("assign(Control0, Bulk0) :- Control0 = 3, Bulk0 = 0.", "8c355dc7")],
+)
+def test_a_file_keeps_the_digest_that_release_0_2_0_stored(clause, digest):
+    text = f'placed("control0", 1). width("bulk0", 2). {clause}'
+    assert parse_policy_file(text, "policy.pl", HOST).digest == digest
+
+
 def test_the_papers_listings_are_accepted():
     listing_6 = "assign(V0,V1):- on_intr_lp_count(V1,V2), zero(V2), min_shared(V0,V1,V3), one(V3)."
     policy = written(HOST, listing_6)
