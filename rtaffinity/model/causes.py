@@ -62,6 +62,8 @@ class Cause:
     """The culprit was waited for while threads of a lower priority than the waiter's kept it from running."""
     delayed_by: tuple["Cause", ...] = ()
     """Of a thread that was waited for: how it spent that time."""
+    started_by: str | None = None
+    """Of a culprit that has ended: its nearest living ancestor, whose `pid` and owner are then given."""
 
     @property
     def key(self) -> tuple[CauseKind, str | None, str | None]:
@@ -75,7 +77,7 @@ class Cause:
 
     def __add__(self, other: "Cause") -> "Cause":
         longer, shorter = (self, other) if self.longest_us >= other.longest_us else (other, self)
-        # A culprit that has exited no longer tells its process or its unit.
+        # A culprit that has ended may no longer tell its process or its unit.
         known = shorter if shorter.pid and not longer.pid else longer
         return replace(
             known,

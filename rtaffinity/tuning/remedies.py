@@ -157,5 +157,7 @@ def _who(cause: Cause) -> str:
         None if cause.priority is None else f"priority {cause.priority}" if cause.priority else "ordinary"
     )
     home = (cause.pod and f"pod {cause.pod}") or (cause.container and f"container {cause.container}")
-    facts = ", ".join(filter(None, (f"PID {cause.pid}" if cause.pid else None, priority, home or cause.unit)))
+    pid = f"PID {cause.pid}" if cause.pid else None
+    first = (priority, f"started by {cause.started_by}", pid) if cause.started_by else (pid, priority)
+    facts = ", ".join(filter(None, (*first, home or cause.unit)))
     return f"{cause.culprit} ({facts})" if facts else cause.culprit

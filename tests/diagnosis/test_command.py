@@ -29,6 +29,8 @@ def test_it_names_a_planted_cause_and_no_innocent_neighbour(cli, plant, sole_hog
     cause = next(filter(scene.is_named_by, task["causes"]))
     assert task["verdict"] == "unmet" and task["late"] >= task["explained"] > 0
     assert cause["incidents"] >= 5 and cause["remedy"]
+    if kind == "jobs":
+        assert cause["started_by"] == "launcher" and f"launcher, PID {cause['pid']}" in cause["description"]
     if kind != "quota":
         assert cause["mean_us"] == pytest.approx(median(loop.delays_us), rel=0.4)
     assert sum(cause["share"] for cause in task["causes"]) == pytest.approx(1, abs=0.01)

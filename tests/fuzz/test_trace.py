@@ -19,11 +19,12 @@ from rtaffinity.latency.diagnosis.excess import Episode
 from rtaffinity.latency.diagnosis.explainer import Explainer, LateCycles
 from rtaffinity.latency.diagnosis.facts import ContextReader
 from rtaffinity.latency.diagnosis.faults import FaultTracing
+from rtaffinity.latency.diagnosis.forks import ForkHistory
 from rtaffinity.latency.diagnosis.history import EventHistory
 from rtaffinity.latency.trace import recorder, ring
 from rtaffinity.latency.trace.meter import ThreadSamples
 from rtaffinity.linux.procfs import Procfs
-from rtaffinity.linux.tracepoints import TRACEFS, read_tracepoints
+from rtaffinity.linux.tracepoints import TRACEFS, Tracepoint, read_tracepoints
 from rtaffinity.model.members import Thread
 from tests.fuzz.mutation import capped, damaged, fuzz
 from tests.host.trees import CPU, write
@@ -258,6 +259,23 @@ def test_a_ring_with_torn_records_is_still_read(kernel, chance):
 
 
 @fuzz(CHANCE, examples=60)
+def test_ancestors_follow_the_latest_births_although_ids_are_used_again(kernel, chance):
+    forks, births = ForkHistory(Tracepoint(315, {"child_pid": (44, 4)})), []
+    for cpu in (0, 1):
+        forks.open(cpu)
+    for time in range(START, START + chance.choice((0, 1, 5, 200))):
+        births.append((parent := chance.choice(TIDS[1:]), child := chance.choice(TIDS[1:])))
+        raw = struct.pack("=H2xi16si16si", 315, parent, chance.choice(NAMES), parent, b"\t", child)
+        chance.choice(kernel.rings[-2:]).prepend(sample(time, raw))
+    line = [9]
+    for parent, child in reversed(births):
+        line += [parent] * (child == line[-1])
+    with capped():
+        assert list(forks.ancestors(9)) == line[1:]
+    forks.close((0, 1))
+
+
+@fuzz(CHANCE, examples=60)
 def test_faults_are_in_order_however_far_the_kernel_writes_during_the_read(kernel, chance):
     with closing(EventHistory({}, kernel.root)) as events:
         events.follow_faults([LOOP])
@@ -286,7 +304,7 @@ def test_events_in_any_order_explain_no_more_than_a_cycle_took(kernel, chance):
         end = max(fill(memory, chance, chance.choice((1, 10, 80)))[-1] for memory in kernel.rings[-2:])
         faults = FaultTracing(events, Procfs(kernel.root))
         explainer = Explainer(
-            events, ContextReader(kernel.root), faults, lambda *_: chance.choice((0, 50_000))
+            events, ContextReader(events.forks, kernel.root), faults, lambda *_: chance.choice((0, 50_000))
         )
         explainer.follow(frozenset([LOOP]))
         faults.follow(frozenset([LOOP]), START)

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from rtaffinity.cpulist import parse_cpu_list
 from rtaffinity.latency.diagnosis.analysis import Circumstances
+from rtaffinity.latency.diagnosis.forks import ForkHistory
 from rtaffinity.linux.cgroups import ContainerNames, parse_cgroups
 from rtaffinity.linux.files import numbers_in
 from rtaffinity.linux.procfs import Procfs, function_at
@@ -22,7 +24,8 @@ _NOTEWORTHY = 0.02  # Of an episode's excess. Less is the jitter of the usual, a
 
 
 class ContextReader:
-    def __init__(self, root: Path = Path("/")) -> None:
+    def __init__(self, forks: ForkHistory, root: Path = Path("/")) -> None:
+        self._forks = forks
         self._root, self._procfs, self._containers = root, Procfs(root), ContainerNames(root)
         idle_states = {
             (cpu, state.number): (state.name, 1000 * state.exit_us)
@@ -72,28 +75,37 @@ class ContextReader:
         """The noteworthy ones, each with its culprit's process and task."""
         least_us = _NOTEWORTHY * sum(cause.excess_us for cause in causes)
         return [
-            replace(cause, task=self._task_of(cause), delayed_by=tuple(self.named(cause.delayed_by)))
-            for cause in (self._identify(cause) for cause in causes if cause.excess_us >= least_us)
+            replace(self._identify(cause), delayed_by=tuple(self.named(cause.delayed_by)))
+            for cause in causes
+            if cause.excess_us >= least_us
         ]
 
     def function_name(self, address: int) -> str | None:
         return function_at(address, self._root)
 
     def _identify(self, cause: Cause) -> Cause:
-        """Add what /proc still has of a culprit that is a thread."""
-        pid = cause.tid and self._procfs.process_of(cause.tid)
-        if not (cause.tid and pid and (thread := self._procfs.thread(pid, cause.tid))):
+        """Add what /proc has of a culprit that is a thread or, if that has ended, of whoever started it."""
+        if not (tid := cause.tid):
             return cause
-        return replace(
-            cause,
-            culprit=cause.culprit or thread.name,
-            priority=thread.priority,  # The events have the one that a PI mutex lends it.
-            pid=pid,
-            **self._containers.owner_of(pid)._asdict(),
-        )
+        if thread := self._living(tid):
+            # The events have the priority that a PI mutex lends it.
+            cause = replace(cause, culprit=cause.culprit or thread.name, priority=thread.priority)
+            task = self._task_of(tid, thread.pid)
+        elif thread := next(filter(None, map(self._living, self._forks.ancestors(tid))), None):
+            cause, task = replace(cause, started_by=thread.name), self._task_of(tid, None)
+            # A job begins on its parent's CPUs. If it stayed on them, moving the parent moves the next one.
+            if cause.cpu in parse_cpu_list("".join(self._procfs.status(thread.tid, "Cpus_allowed_list"))):
+                task = task or self._task_of(thread.tid, thread.pid)
+        else:
+            return replace(cause, task=self._task_of(tid, None))
+        return replace(cause, task=task, pid=thread.pid, **self._containers.owner_of(thread.pid)._asdict())
 
-    def _task_of(self, cause: Cause) -> str | None:
-        for task, members in self._members.items() if cause.tid else ():
-            if cause.pid in members.whole_pids or any(thread.tid == cause.tid for thread in members.threads):
+    def _living(self, tid: int) -> Thread | None:
+        pid = self._procfs.process_of(tid)
+        return self._procfs.thread(pid, tid) if pid else None
+
+    def _task_of(self, tid: int, pid: int | None) -> str | None:
+        for task, members in self._members.items():
+            if pid in members.whole_pids or any(thread.tid == tid for thread in members.threads):
                 return task
         return None

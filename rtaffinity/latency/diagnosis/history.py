@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from rtaffinity.latency.diagnosis import timeline
+from rtaffinity.latency.diagnosis.forks import FORK, FORK_FIELDS, ForkHistory
 from rtaffinity.latency.diagnosis.timeline import Event
 from rtaffinity.latency.trace.ring import (
     RAW_OFFSET,
@@ -80,10 +81,12 @@ class EventHistory:
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each event is an open file.
         self._formats: dict[int, RecordFormat] = {}
-        for name, tracepoint in read_tracepoints(_FIELDS, root, may_lack=True).items():
+        tracepoints = read_tracepoints({**_FIELDS, FORK: FORK_FIELDS}, root, may_lack=True)
+        self._release = keep_registered(tracepoint.id for tracepoint in tracepoints.values())
+        self.forks = ForkHistory(tracepoints.pop(FORK, None))
+        for name, tracepoint in tracepoints.items():
             with suppress(struct.error):  # As with one that is absent, its time is then unknown.
                 self._formats[tracepoint.id] = RecordFormat(name, tracepoint)
-        self._release = keep_registered(self._formats)
         self._cpus: dict[int, tuple[OverwrittenRing, int]] = {}
         self._incarnations: Mapping[int, int] = {}
         self._faults: dict[Thread, OverwrittenRing] = {}
@@ -99,11 +102,13 @@ class EventHistory:
             return
         for cpu in [cpu for cpu in self._cpus if incarnations.get(cpu) != self._incarnations.get(cpu)]:
             self._cpus.pop(cpu)[0].close()
+            self.forks.close([cpu])
         self._incarnations, events = dict(incarnations), [PerfEvent(id_) for id_ in self._formats]
         for cpu in incarnations.keys() - self._cpus.keys():
             try:
                 ring = OverwrittenRing(events, _share(len(incarnations), *_CPU_BYTES), cpu=cpu)
                 self._cpus[cpu] = ring, time.monotonic_ns()
+                self.forks.open(cpu)
             except OSError as error:
                 if error.errno != errno.ENODEV:  # The CPU has just gone offline.
                     raise
@@ -147,6 +152,7 @@ class EventHistory:
     def close(self) -> None:
         for ring in (*self._faults.values(), *(ring for ring, _ in self._cpus.values())):
             ring.close()
+        self.forks.close(self._cpus)
         self._cpus, self._faults = {}, {}
         self._release()
 

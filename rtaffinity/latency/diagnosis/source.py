@@ -60,7 +60,7 @@ class Diagnosis:
             self._history = EventHistory(tracer.cpus)
         except OSError as error:
             raise Error(f"cannot record why cycles are late: {error.strerror}", remedy_for(error)) from error
-        self._facts, self._faults = ContextReader(), FaultTracing(self._history, Procfs())
+        self._facts, self._faults = ContextReader(self._history.forks), FaultTracing(self._history, Procfs())
         self._explainer = Explainer(self._history, self._facts, self._faults, tracer.slack_ns)
         self._diagnoser = Diagnoser(self._explainer, self._faults)
         self._survey = ObstacleSurvey(self._history, self._facts)
