@@ -138,7 +138,7 @@ class _SearchLoop:
         self._settings = self._chooser.settings
         """Those of the trials that the searcher knows of."""
         self._asked: list[Assignment] = []
-        self._pinned = [replace(baseline, assignment=pins)] if pins else []
+        self._pinned = [replace(baseline, assignment=pins, is_baseline=True)] if pins else []
         """The baseline as evidence that needs no trial, where the operator had pinned each task."""
         for measurement in (*progress.measurements, *self._pinned):
             self._tell(measurement)
@@ -370,8 +370,7 @@ class _SearchLoop:
         )
 
     def _trial(self, measurement: Measurement) -> Trial:
-        trial = measurement.trial(self._scenario.problem, measurement.assignment in self._progress.wide)
-        return replace(trial, is_baseline=any(measurement is pinned for pinned in self._pinned))
+        return measurement.trial(self._scenario.problem, measurement.assignment in self._progress.wide)
 
     def _trials(self) -> list[Trial]:
         return [self._trial(measurement) for _, measurement in self._tried]

@@ -38,6 +38,8 @@ class Measurement:
     """For each task that could be traced, why it was late, and what it would have met on each CPU."""
     settings: Settings = field(default_factory=dict)
     """Those of its trial."""
+    is_baseline: bool = False
+    """It was no trial: the `assignment` is the operator's own pins."""
 
     @classmethod
     def of(cls, window: Window, candidate: Candidate | None, ending: Ending, remark: str) -> "Measurement":
@@ -116,6 +118,7 @@ class Measurement:
             starved=self.ending is Ending.HARMFUL,
             causes=diagnoses_from(problem, self.findings),
             wide=wide,
+            is_baseline=self.is_baseline,
         )
 
     @property

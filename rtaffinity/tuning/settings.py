@@ -65,7 +65,7 @@ class SettingsChooser:
 
     def choose(self, tried: Sequence[Measurement], is_stuck: bool) -> tuple[Assignment, Settings] | None:
         """A trial to put before the search's own next one. `is_stuck` says that it has none left."""
-        here = [one for one in tried if one.settings == self.settings]
+        here = [one for one in tried if one.settings == self.settings and not one.is_baseline]
         if len(here) == 1 and here[0].ending is Ending.HARMFUL and self._did_no_harm(here[0], tried):
             self.settings = self._always
             return None

@@ -67,6 +67,15 @@ def test_the_causes_say_which_setting_comes_first(cause, consent, first_trials):
     assert (machine.search().outcome, tried(machine)[: len(first_trials)]) == (Outcome.MET, first_trials)
 
 
+@pytest.mark.parametrize("pins", [{}, {"control": 1, "bulk": 1}])
+def test_time_that_nothing_explains_brings_no_shield_before_a_move_has_failed(pins):
+    machine = machine_with(OPTIONAL, needing(), cpus=4)
+    machine.pins = pins
+    causes = Cause(CauseKind.THREAD, "bulk", "bulk", 600.0), Cause(CauseKind.UNKNOWN, excess_us=400.0)
+    blame(machine, lambda: causes)
+    assert (machine.search().outcome, tried(machine)) == (Outcome.MET, [set()])
+
+
 def test_a_placement_that_does_without_it_has_none():
     machine = machine_with(OPTIONAL, needing())
     assert (machine.search().outcome, machine.accepted.settings) == (Outcome.MET, {})
