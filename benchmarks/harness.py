@@ -20,6 +20,7 @@ eventually = import_module("tests.scene").eventually
 own_cgroup = import_module("tests.cgroup").own_cgroup
 
 CONFIG = Path("config.yaml")
+TUNE_LOG = Path("tune.log")
 IN_GUEST = bool(os.environ.get("RTAFFINITY_IN_GUEST"))
 """Only there may a benchmark move what it did not start."""
 
@@ -39,16 +40,19 @@ def own_instance() -> Iterator[Path]:
 def tune(
     limit_s: int, *options: str, environment: Mapping[str, str] | None = None
 ) -> tuple[dict[str, Any], str]:
-    """The result of a search on `CONFIG`, and what it printed meanwhile."""
+    """The result of a search on `CONFIG`, and what it printed meanwhile, which goes to `TUNE_LOG`."""
     command = [sys.executable, "-m", "rtaffinity", "tune", "--json", "--config", str(CONFIG), *options]
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, env=environment) as search:
+    with (
+        TUNE_LOG.open("w") as errors,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, env=environment) as search,
+    ):
         try:
-            out, log = search.communicate(timeout=limit_s)
+            out = search.communicate(timeout=limit_s)[0]
         except subprocess.TimeoutExpired:
             search.terminate()
-            reason = f"it had not ended after {limit_s} s"
-            return {"outcome": "stopped", "reason": reason}, search.communicate()[1]
+            search.communicate()
+            out = json.dumps({"outcome": "stopped", "reason": f"it had not ended after {limit_s} s"}).encode()
+    log = TUNE_LOG.read_text()
     with suppress(ValueError):
         return json.loads(out), log
     return {"outcome": "error", "reason": " ".join(log.split()[-60:])}, log

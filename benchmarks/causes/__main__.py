@@ -10,7 +10,7 @@ import re
 import statistics
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -20,15 +20,16 @@ from pathlib import Path
 import click
 
 from benchmarks.causes.scenes import CPUS, DEADLINE_US, KINDS, PERCENTILE, PERIOD_US, CauseScene, make_scene
-from benchmarks.harness import CONFIG, IN_GUEST, own_instance, parse_seeds, release, tune
+from benchmarks.harness import CONFIG, IN_GUEST, TUNE_LOG, own_instance, parse_seeds, release, tune
 from benchmarks.search.worlds import World
 from benchmarks.work import Program, read_counts, start_programs
 from rtaffinity.model.problem import Cpu, Interrupts, Problem, Role, Task
 from rtaffinity.output import say, say_table
 
 BUDGET = 8
-_WINDOW_S, _LIMIT_S = 3, 150
+_WINDOW_S, _LIMIT_S = 3, 300
 _ALLOWED = (100 - PERCENTILE) / 100 * _WINDOW_S * 1e6 / PERIOD_US
+_WINDOW_ENDS = re.compile("^(?:trial|again)", re.MULTILINE)
 _EARLIER = Path(__file__).resolve().parents[2] / "earlier"
 
 
@@ -37,7 +38,9 @@ class SceneResult:
     trials: int
     is_met: bool
     misses: int
-    """From the first move until the search ended."""
+    """From the first move until the last trial ended."""
+    later_misses: int
+    """From then until the search ended. It learns its rule meanwhile, which takes an emulator long."""
 
 
 def _misses(scene: CauseScene) -> list[int]:
@@ -106,32 +109,36 @@ def run_scene(scene: CauseScene, search: str, verbose: bool) -> SceneResult:
         pids = start_programs(cleanup, scene.neighbours, life_s, CPUS)
         for loop in scene.loops:
             pids |= start_programs(cleanup, [loop], life_s, CPUS, shared=loop.name)
-        with _first_move({p.name: pids[p.name] for p in scene.named}, partial(_misses, scene)) as before:
+        with _counting_misses(scene, [pids[program.name] for program in scene.named]) as counts:
             trials, is_met = SEARCHES[search](scene, pids)
-        misses = sum(_misses(scene)) - sum(before) if before else 0
+        at_end = sum(_misses(scene))
+        at_first_move, at_last_trial = counts.get("move", at_end), counts.get("trial", at_end)
         is_met = is_met and (search == "tpe" or max(_watch(scene)) <= 1)
         if search != "tpe":
             release(_environment(search == "earlier"))
             if verbose:
                 say(Path("log").read_text())
-    return SceneResult(trials, is_met, misses)
+    return SceneResult(trials, is_met, at_last_trial - at_first_move, at_end - at_last_trial)
 
 
 @contextmanager
-def _first_move(pids: Mapping[str, int], count: Callable[[], list[int]]) -> Iterator[list[int]]:
-    """Fills a list with the counts at the moment that a process, or this one, is first moved."""
+def _counting_misses(scene: CauseScene, pids: Sequence[int]) -> Iterator[dict[str, int]]:
+    """Notes the misses at the first `move` of a process, this one included, and at the last `trial`."""
 
     def masks() -> list[set[int]]:
-        return [os.sched_getaffinity(pid) for pid in (os.getpid(), *pids.values())]
+        return [os.sched_getaffinity(pid) for pid in (os.getpid(), *pids)]
 
     def watch() -> None:
+        told = 0
         while not ended.wait(0.05):
-            if masks() != first:
-                counts.extend(count())
-                return
+            if "move" not in counts and masks() != first:
+                counts["move"] = sum(_misses(scene))
+            if (windows := len(_WINDOW_ENDS.findall(TUNE_LOG.read_text()))) > told:
+                told, counts["trial"] = windows, sum(_misses(scene))
 
+    TUNE_LOG.touch()
     first, ended = masks(), threading.Event()
-    counts: list[int] = []
+    counts: dict[str, int] = {}
     thread = threading.Thread(target=watch)
     thread.start()
     try:
@@ -144,11 +151,12 @@ def _first_move(pids: Mapping[str, int], count: Callable[[], list[int]]) -> Iter
 def _summary(results: list[SceneResult]) -> list[str]:
     shares = (statistics.fmean(r.is_met and r.trials <= most for r in results) for most in (1, 2, BUDGET))
     trials = statistics.fmean(result.trials if result.is_met else BUDGET for result in results)
-    return [*(f"{share:.0%}" for share in shares), f"{trials:.1f}", str(sum(r.misses for r in results))]
+    misses = sum(result.misses for result in results), sum(result.later_misses for result in results)
+    return [*(f"{share:.0%}" for share in shares), f"{trials:.1f}", *map(str, misses)]
 
 
 @click.command(help=__doc__)
-@click.option("--seeds", default="100-129", type=parse_seeds, show_default=True, help="As A-B or A,B,C.")
+@click.option("--seeds", default="200-229", type=parse_seeds, show_default=True, help="As A-B or A,B,C.")
 @click.option(
     "--search", "searches", type=click.Choice(list(SEARCHES)), multiple=True, default=list(SEARCHES)
 )
@@ -165,7 +173,7 @@ def main(seeds: list[int], searches: tuple[str, ...], verbose: bool) -> None:
             results[search].append(result := run_scene(scene, search, verbose))
             about = f"{scene.seed} {scene.kind}, loops: {len(scene.loops)}"
             say(f"{about}, {search}: {result}, {time.monotonic() - started_s:.0f} s")
-    header = "SEARCH", "MET BY 1", "BY 2", f"BY {BUDGET}", "MEAN TRIALS", "MISSES"
+    header = "SEARCH", "MET BY 1", "BY 2", f"BY {BUDGET}", "MEAN TRIALS", "MISSES", "LATER MISSES"
     for kind in (*KINDS, None):
         chosen = [kind in (None, make_scene(seed).kind) for seed in seeds]
         if any(chosen):
