@@ -7,7 +7,6 @@ from rtaffinity.errors import InputError
 from rtaffinity.model.causes import RT_THROTTLING, Cause, CauseKind, Findings
 from rtaffinity.model.problem import Assignment, Kind, Problem, Role
 from rtaffinity.model.problem_data import MAX_DEADLINE_US
-from rtaffinity.model.relations import Level, groups
 from rtaffinity.model.starvation import ThreadLoad
 
 MAX_ELSEWHERE = 32
@@ -159,6 +158,8 @@ def _without_neighbours_us(
     work_us: float, problem: Problem, name: str, assignment: Assignment | None
 ) -> float:
     """The least that a task's own work could take."""
+    from rtaffinity.model.relations import Level, groups  # Showing a stored search should not load numpy.
+
     others = [task.name for task in problem.tasks if task.kind is Kind.THREADS and task.name != name]
     cores = dict(zip((cpu.id for cpu in problem.cpus), groups(problem, Level.CORE), strict=True))
     if not others and len(set(cores.values())) == len(cores):

@@ -29,7 +29,7 @@ def is_shielded(scene, stranger):
 def test_tune_finds_it_explains_it_and_exports_it(scene, cli, plant, stranger):
     everywhere = os.sched_getaffinity(stranger)
     scene.start("control", alone=stranger)
-    os.sched_setaffinity(scene.processes["control"].pid, scene.cpus[1:])  # So the baseline is a trial too.
+    os.sched_setaffinity(scene.processes["control"].pid, scene.cpus[1:])  # So the baseline is evidence too.
     config = scene.configure(CONTROL, shield={"within": str(plant)}, trials={"window": "1500ms"})
 
     preview = json.loads(cli("check", "--config", config, "--json").stdout)["shield"]
@@ -46,7 +46,7 @@ def test_tune_finds_it_explains_it_and_exports_it(scene, cli, plant, stranger):
     assert result["sentence"].endswith(f"This holds together with {besides}.")
 
     explained = json.loads(cli("explain", "--json").stdout)
-    assert ([one["number"] for one in explained["tried"]], explained["trials"]) == ([1], 2)
+    assert ([one["number"] for one in explained["tried"]], explained["trials"]) == ([1], 1)
     assert f"without {besides}" in cli("explain").stdout
     assert "Not expressed: the shield" in cli("export", "--format", "tuned", "--config", config).stdout
 
