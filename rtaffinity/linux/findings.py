@@ -58,6 +58,7 @@ def check_host(
         _group_scheduling(root),
         _governor(root, usable),
         _idle_states(root, usable),
+        _clocksource(root),
         *_irq_daemons(root, irqs),
     ]
 
@@ -211,6 +212,18 @@ def _governor(root: Path, cpus: Collection[int]) -> Finding:
         Severity.WARNING,
         f"the frequency, and so the latency, changes with the load: {governors}",
         f"run this at each boot:\ncpupower -c {affected} frequency-set -g performance",
+    )
+
+
+def _clocksource(root: Path) -> Finding:
+    name = read(root / "sys/devices/system/clocksource/clocksource0/current_clocksource")
+    if name not in ("hpet", "acpi_pm"):  # Linux falls back on these when it distrusts the TSC.
+        return Finding("clocksource", Severity.OK, name or "it cannot be read")
+    return Finding(
+        "clocksource",
+        Severity.WARNING,
+        f"{name} is slow to read, which delays every timer and every traced event",
+        "see why the TSC is not in use:\ndmesg | grep -iE 'tsc|clocksource'",
     )
 
 

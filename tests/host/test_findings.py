@@ -3,7 +3,9 @@ import pytest
 from rtaffinity.linux.findings import Severity, check_host
 from tests.host.trees import CPU, write
 
+CLOCKSOURCE = "sys/devices/system/clocksource/clocksource0/current_clocksource"
 FIT = {
+    CLOCKSOURCE: "tsc",
     f"{CPU}/online": "0-1",
     "proc/sys/kernel/version": "#1 SMP PREEMPT_RT Debian",
     "proc/sys/kernel/osrelease": "6.1",
@@ -58,6 +60,8 @@ def faults(root, files, **options):
         ),
         (NO_FAIR_SERVER | THROTTLED | GROUPED, "rt-throttling", "sched_rt_runtime_us=-1"),
         ({f"{CPU}/cpu1/cpufreq/scaling_governor": "schedutil"}, "governor", "cpupower -c 1 frequency-set"),
+        ({CLOCKSOURCE: "hpet"}, "clocksource", "hpet is slow to read"),
+        ({CLOCKSOURCE: "acpi_pm"}, "clocksource", "acpi_pm is slow to read"),
         (DEEP_SLEEP, "idle-states", "133 µs to leave (C6)"),
         (IRQBALANCE, "irqbalance", '/etc/default/irqbalance:\nIRQBALANCE_ARGS="-i 30 --banirq=31"\n'),
         (TUNED, "tuned", "[scheduler]\nenabled=false\nthen run:\ntuned-adm profile realtime rtaffinity-irqs"),
