@@ -48,9 +48,9 @@ def trace(root, sole_hog, opened):
 @pytest.mark.parametrize("pace", ["absolute", "realtime", "timerfd", "usleep", "rest"])
 def test_a_blocking_loop_is_read_within_a_tenth_of_its_own_clock(trace, loop, pace):
     sources = trace()
-    with running(loop, pace, 2000, 0.8, 100, 600, priority=PRIORITY) as program:
+    with running(loop, pace, 2000, 1.6, 100, 600, priority=PRIORITY) as program:
         sources.follow({"loop": members_of(program.pid)})
-        heard = listen(sources, 0.7)["loop"]
+        heard = listen(sources, 1.5)["loop"]  # While the period is unclear, samples are held for a second.
         assert median(heard.samples_us) == pytest.approx(median(program.own_samples_us()), rel=0.1)
     assert heard.lost == 0
     assert sources.period_us("loop") == pytest.approx(2800 if pace == "usleep" else 2000, rel=0.1)
