@@ -1,8 +1,9 @@
 """The one way to store values: dataclasses become plain data by their annotations, and come back checked.
 
 A field's name is its key on disk, so the tests open frozen samples of every format. A field with a default
-may be added within a format: readers pass over keys that they do not know. Rules beyond a field's type go in
-the class's `__post_init__`, which raises ValueError.
+may be added within a format: readers pass over keys that they do not know. Such a key may also stay absent
+when what was read is written again, so its absence says nothing of the format. Rules beyond a field's type go
+in the class's `__post_init__`, which raises ValueError.
 """
 
 import json

@@ -256,7 +256,7 @@ class Journal:
                 if header["crc32"] == zlib.crc32(body):
                     remark = f"the undo record {self.path} is damaged, so its spare copy was used"
                     data = json.loads(body)
-                    if is_old := "confined" not in data:
+                    if is_old := isinstance(data["irqs"], list):  # The checksum does not cover the version.
                         _upgrade(data)
                     record = from_data(data, UndoRecord)
                     return Loaded(record, remark if damaged or stale else None, is_old=is_old)

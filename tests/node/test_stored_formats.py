@@ -35,6 +35,8 @@ def test_an_undo_record_keeps_the_original_masks(tmp_path, version, cpus):
         "control": ("0-1", False),
         "logger": ("0", True),
     }
+    Journal(tmp_path).save(record)
+    assert Journal(tmp_path).load() == (record, None, False, False)
     if version >= 3:
         assert (record.settings["shield"].cpus, record.shield.threads) == ({1}, {1: (3, ("0-1", False))})
         assert record.shield.files["proc/irq/9/smp_affinity"].original == "0-1"

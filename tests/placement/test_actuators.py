@@ -180,9 +180,12 @@ def test_the_controller_stays_off_where_services_would_spill_onto_isolated_cpus(
     assert Inspector(run_dir, root=write(tree, files)).confined({"a": whole(pid)}) == confined
 
 
-def test_every_kind_of_entry_of_format_2_is_read(tree):
+@pytest.mark.parametrize("saves", [0, 1, 2])
+def test_every_kind_of_entry_of_format_2_is_read_and_saved_again(tree, saves):
     """The sample was written by 0.2.0's encoder. Never write it anew."""
     (tree / "undo.json").write_bytes(Path(__file__).with_name("every-entry-format-2.json").read_bytes())
+    for _ in range(saves):
+        Journal(tree, tree).save(Journal(tree, tree).load().record)
     pin = journal.Original("0-1", pinned=True)
     threads = {7: journal.ThreadEntry(1, pin, "a", on(1)), 8: journal.ThreadEntry(2, pin)}
     unit = journal.UnitEntry(on(), "/run/a.conf", None, on(0, 1))
