@@ -1,8 +1,10 @@
 """From the package of 0.2.0 to this one, with a placement in force and a full database."""
 
 import json
+import os
 import subprocess
 from contextlib import closing
+from operator import eq, ge
 from pathlib import Path
 
 import pytest
@@ -77,16 +79,17 @@ def test_an_upgrade_moves_nothing_and_loses_nothing(nic_irq):
 
         with subprocess.Popen(f"apt-get install -y {DEB}", shell=True) as upgrade:
             while upgrade.poll() is None:
-                assert cpus() == placed
+                # The cpusets of 0.2.0 are widened, which on Linux 6.1 also widens the masks for a moment.
+                assert all(map(ge if os.uname().release.startswith("6.1.") else eq, cpus(), placed))
         after = holds()
         assert (upgrade.returncode, cpus()) == (0, placed)
         assert "0.2.0" not in sh("rtaffinity --version") and show("MainPID") != pid
         assert (after["assignment"], after["policy"]) == (before["assignment"], before["policy"])
-        assert after["trials"] == 0 and not decisions("error", "rival", "trial")
+        assert after["trials"] == 0 and not decisions("error", "recovery", "restore", "rival", "trial")
         assert stored() == policies
         assert [one["latency_us"] for one in ask("explain")["tried"]] == [one["latency_us"] for one in trials]
         assert ask(f"report --id {FULL} --output {FOLDER}/report.html")["policy"] == before["policy"]
         assert ask(f"import {FOLDER}/policy.pl")["assignment"] == before["assignment"]
 
         sh("rtaffinity release")
-        assert cpus() == original and not bystanders.disturbed()
+        assert cpus() == original and not bystanders.disturbed(loop, logger)
