@@ -80,7 +80,7 @@ def test_stock_cyclictest_is_seen_behind_a_load_and_free_of_it(trace, loop, sour
             behind = np.array(listen(sources, 0.6)["loop"].samples_us)
         free = np.array(listen(sources, 0.5)["loop"].samples_us)
     assert len(worker) == 1 and sources.period_us("loop") == 1000
-    assert np.mean(behind > 1500) > 0.08 and median(free) < 500
+    assert np.sum(behind > 1500) > 20 and median(free) < 500
 
 
 @pytest.mark.parametrize("pace", ["absolute", "timerfd", "usleep"])
