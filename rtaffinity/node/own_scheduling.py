@@ -27,6 +27,7 @@ class SelfAffinity:
         """Before Linux 6.2, a service that starts while any cpuset exists is given the isolated CPUs too."""
         self.cpus = frozenset(os.sched_getaffinity(0))
         self.usable = (ours := unshielded or self.cpus) - isolated or ours
+        self._may_differ = False
         self.widen()
 
     def avoid(self, critical: Iterable[Members], crowded: Set[int], children: Iterable[int] = ()) -> None:
@@ -50,14 +51,16 @@ class SelfAffinity:
         return os.sched_getaffinity(0) > self.cpus
 
     def restore(self) -> None:
-        """After the booster has widened the main thread."""
+        """After the booster has widened the main thread. `avoid` then narrows what it started meanwhile."""
+        self._may_differ = True
         with suppress(OSError):
             os.sched_setaffinity(0, self.cpus)
 
     def _move(self, cpus: frozenset[int], children: Iterable[int]) -> None:
-        if cpus != self.cpus:
-            self.cpus = cpus
-            for tid in (*Procfs().tids(os.getpid()), *children):
+        if cpus != self.cpus or self._may_differ:
+            spared = {os.getpid()} if cpus == self.cpus else set()  # It may be in the next boost by now.
+            self.cpus, self._may_differ = cpus, False
+            for tid in {*Procfs().tids(os.getpid()), *children} - spared:
                 with suppress(OSError):  # It has ended, or those CPUs are offline.
                     os.sched_setaffinity(tid, cpus)
 
